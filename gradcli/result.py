@@ -16,6 +16,7 @@ class Result:
         notes: What the user should know about the inputs and how they were computed.
         rank_by: The column whose largest values matter most when a long table must be cut.
             None keeps the first rows.
+        analysis: The name of the command that gives this result.
     """
 
     table: pd.DataFrame
@@ -23,3 +24,4 @@ class Result:
     summary: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     rank_by: str | None = None
+    analysis: str = ""

@@ -12,6 +12,7 @@ from gradcli.analyses.draws import SCOPES, Draws
 from gradcli.analyses.grouping import ratio
 from gradcli.analyses.preconditioning import analyse_gradients
 from gradcli.analyses.running import counted
+from gradcli.analyses.sweep import swept
 from gradcli.engine.choices import require_choice, require_count
 from gradcli.engine.engine import Engine
 from gradcli.engine.forms import step_for
@@ -25,6 +26,7 @@ _FIGURES = ("size", "norm", "mean", "sigma", "max_abs", "kurtosis")
 _ADDED_SHARE = 0.1
 
 
+@swept
 def buckets(
     problem: Problem,
     by: str = "bucket",

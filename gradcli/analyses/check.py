@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradcli.analyses.running import analyse, counted, nonfinite_note
+from gradcli.analyses.sweep import swept
 from gradcli.engine.choices import require_count
 from gradcli.engine.engine import Engine
 from gradcli.engine.gradients import Gradients
@@ -21,6 +22,7 @@ from gradcli.result import Result
 _LEAST_SHARE = 1e-3
 
 
+@swept
 def check(problem: Problem, *, samples: int = 16, **options: Unpack[Options]) -> Result:
     """Each parameter's path through the engine, and its relative error against plain autograd.
 

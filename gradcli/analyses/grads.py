@@ -10,6 +10,7 @@ from gradcli.analyses.grouping import grouped
 from gradcli.analyses.preconditioning import analyse_gradients
 from gradcli.analyses.running import counted, nonfinite_note, require_some
 from gradcli.analyses.saving import Destination, saving
+from gradcli.analyses.sweep import swept
 from gradcli.engine.choices import require_choice
 from gradcli.engine.engine import Engine
 from gradcli.errors import listing
@@ -17,6 +18,7 @@ from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 
 
+@swept
 def grads(
     problem: Problem, by: str = "param", *, save: Destination = None, **options: Unpack[Options]
 ) -> Result:

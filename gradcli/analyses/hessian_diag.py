@@ -11,6 +11,7 @@ from gradcli.analyses.grouping import grouped
 from gradcli.analyses.running import analyse, counted
 from gradcli.analyses.saving import Destination, TensorFile, saving
 from gradcli.analyses.screening import finite_positions, stop_on_nonfinite
+from gradcli.analyses.sweep import swept
 from gradcli.curvature.diagonal import Curvature, Diagonal, empirical_fisher
 from gradcli.curvature.sessions import InputSession, SmoothSession
 from gradcli.engine.choices import require_choice, require_count, require_fraction
@@ -22,6 +23,7 @@ from gradcli.result import Result
 _TOLERANCE = 0.1
 
 
+@swept
 def hessian_diag(
     problem: Problem,
     kind: str = "hessian",

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradcli.analyses.running import analyse, nonfinite_note, require_some
+from gradcli.analyses.sweep import swept
 from gradcli.engine.engine import Engine
 from gradcli.engine.equilibria import Equilibria, Tally
 from gradcli.engine.session import Session
@@ -35,6 +36,7 @@ class _Gradient:
     notes: list[str]
 
 
+@swept
 def implicit(
     problem: Problem,
     *,

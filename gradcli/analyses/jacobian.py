@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradcli.analyses.running import analyse, nonfinite_note, require_some
 from gradcli.analyses.saving import Destination, TensorFile, saving
+from gradcli.analyses.sweep import swept
 from gradcli.curvature.jacobians import Block, jacobians
 from gradcli.curvature.singular import rank_threshold, singular_values
 from gradcli.curvature.taps import JacobianSession
@@ -27,6 +28,7 @@ from gradcli.result import Result
 _MOST_FEATURE_ROWS = 20_000_000
 
 
+@swept
 def jacobian(
     problem: Problem,
     wrt: str | None = None,

@@ -15,6 +15,7 @@ from gradcli.analyses.grouping import ratio
 from gradcli.analyses.levels import FINE_EDGES, SCHEMES, Magnitudes
 from gradcli.analyses.preconditioning import analyse_gradients
 from gradcli.analyses.running import counted
+from gradcli.analyses.sweep import swept
 from gradcli.engine.choices import listed, require_choice, require_count
 from gradcli.engine.engine import Engine
 from gradcli.engine.moments import Moments
@@ -39,6 +40,7 @@ class _Setting(NamedTuple):
         return self.bucket_size, SCHEMES[self.scheme].norm
 
 
+@swept
 def quantize(
     problem: Problem,
     by: str = "setting",

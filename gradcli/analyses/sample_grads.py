@@ -15,6 +15,7 @@ from gradcli.analyses.grouping import grouped, ratio
 from gradcli.analyses.preconditioning import analyse_gradients
 from gradcli.analyses.running import nonfinite_note, require_some
 from gradcli.analyses.saving import Destination, TensorFile, saving
+from gradcli.analyses.sweep import swept
 from gradcli.engine.choices import listed, require_choice, require_count
 from gradcli.engine.engine import Engine
 from gradcli.engine.gradients import Gradients
@@ -26,6 +27,7 @@ _ORDER = ("sample", "id", "name", "target", "prediction", "tokens", "loss", "gra
 _ASCENDING = ("sample", "id", "name", "target", "prediction", "clip")
 
 
+@swept
 def sample_grads(
     problem: Problem,
     by: str = "sample",

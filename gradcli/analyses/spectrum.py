@@ -11,6 +11,7 @@ import torch
 
 from gradcli.analyses.running import analyse, counted
 from gradcli.analyses.screening import finite_positions, stop_on_nonfinite
+from gradcli.analyses.sweep import swept
 from gradcli.curvature import eigen
 from gradcli.curvature.guard import Guard
 from gradcli.curvature.planning import vectorised_passes
@@ -31,6 +32,7 @@ _DENSE = 400
 _LARGE = 1_000_000
 
 
+@swept
 def spectrum(
     problem: Problem,
     top: int | None = None,

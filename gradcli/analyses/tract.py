@@ -21,6 +21,7 @@ from gradcli.analyses.preconditioning import (
 from gradcli.analyses.running import analyse, nonfinite_note
 from gradcli.analyses.saving import Destination, saving
 from gradcli.analyses.screening import finite_positions
+from gradcli.analyses.sweep import swept
 from gradcli.analyses.trial import Trial
 from gradcli.engine.choices import listed, require_choice, require_count
 from gradcli.engine.engine import Engine
@@ -38,6 +39,7 @@ _ALIGNED = 0.98
 _WORTHWHILE = 1.2
 
 
+@swept
 def tract(
     problem: Problem,
     by: str = "lambda",

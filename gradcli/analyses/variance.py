@@ -13,6 +13,7 @@ from gradcli.analyses.noise import Decades, bucket_sums, noise_scale_interval, n
 from gradcli.analyses.preconditioning import analyse_gradients
 from gradcli.analyses.running import counted
 from gradcli.analyses.saving import Destination, saving
+from gradcli.analyses.sweep import swept
 from gradcli.engine.choices import require_choice, require_count
 from gradcli.engine.engine import Engine
 from gradcli.engine.moments import Moments
@@ -20,6 +21,7 @@ from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 
 
+@swept
 def variance(
     problem: Problem,
     by: str = "param",

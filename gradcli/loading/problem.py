@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 import torch
@@ -28,6 +29,8 @@ class Options(TypedDict, total=False):
     seed: int
     skip_nonfinite: bool
     tf32: bool
+    memory: int | str | None
+    resume: str | Path | None
     progress: Progress | None
 
 
@@ -44,6 +47,8 @@ class Settings:
     seed: int = 0
     skip_nonfinite: bool = False
     tf32: bool = False
+    memory: int | str | None = None
+    resume: str | Path | None = None
     progress: Progress | None = None
 
     def updated(self, options: Options) -> Self:
