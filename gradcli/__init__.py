@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gradcli.loading.problem import Problem
     from gradcli.loading.recipes import load
     from gradcli.result import Result
+    from gradcli.starting.project import init
     from gradcli.vectors import (
         assign_gradients,
         flatten_gradients,
@@ -45,6 +46,7 @@ _HOMES = {
     "grads": "analyses.grads",
     "hessian_diag": "analyses.hessian_diag",
     "implicit": "analyses.implicit",
+    "init": "starting.project",
     "jacobian": "analyses.jacobian",
     "load": "loading.recipes",
     "normalize_buckets": "vectors",
@@ -70,6 +72,7 @@ __all__ = [
     "grads",
     "hessian_diag",
     "implicit",
+    "init",
     "jacobian",
     "load",
     "normalize_buckets",

@@ -1,0 +1,1 @@
+"""`gradcli init`: a first recipe, from a bundled example or from the user's own files."""
