@@ -1,11 +1,14 @@
 """Writing a file whole or not at all."""
 
+import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from gradcli.errors import InputError
+from gradcli.errors import InputError, RunError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -14,10 +17,53 @@ def replacing(path: Path) -> Iterator[Path]:
 
     A path that cannot be written is refused on entry, before any work is spent on it.
     """
-    target = path.resolve()
-    if target.exists() and not target.is_file():
+    scratch = _scratch(path)
+    try:
+        yield scratch
+        scratch.replace(path.resolve())
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise unwritten(path, error) from None
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"{path} was not written.")
+        raise
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def unwritten(place: Path | str, error: OSError) -> RunError:
+    """The error for a result that could not be written out."""
+    cause = os.strerror(error.errno) if error.errno else error
+    return RunError(f"{place}: could not write the result ({cause}).")
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a path that `replacing` would refuse."""
+    _scratch(path).unlink()
+
+
+def check_distinct(outputs: Iterable[tuple[str, Path]], inputs: Iterable[Path]) -> None:
+    """Refuse outputs, each given with its option, that would replace an input or one another."""
+    taken = {_identity(path): "is an input of this run" for path in inputs}
+    for option, path in outputs:
+        if (identity := _identity(path)) in taken:
+            raise InputError(f"{option} {path}: this file {taken[identity]}. Choose another name.")
+        taken[identity] = f"is also written by {option}"
+
+
+def _identity(path: Path) -> tuple[int, int] | str:
+    if not os.path.exists(path):
+        return os.path.realpath(path)
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _scratch(path: Path) -> Path:
+    target = Path(os.path.realpath(path))
+    if os.path.lexists(target) and not target.is_file():
         raise InputError(f"{path}: this is not a regular file. Give the name of a file to write.")
-    scratch = target.with_name(f".{target.stem}.{os.getpid()}.partial{target.suffix}")
+    scratch = target.with_name(f".{target.stem}.{os.getpid()}.partial{path.suffix}")
     try:
         scratch.touch()
     except OSError as error:
@@ -25,8 +71,4 @@ def replacing(path: Path) -> Iterator[Path]:
             f"{path}: cannot write here ({error.strerror}). "
             "Create the folder or choose another place."
         ) from None
-    try:
-        yield scratch
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
+    return scratch

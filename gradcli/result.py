@@ -17,6 +17,7 @@ class Result:
         rank_by: The column whose largest values matter most when a long table must be cut.
             None keeps the first rows.
         analysis: The name of the command that gives this result.
+        failed: Whether it fails a check that the user asked for. The command then exits with 3.
     """
 
     table: pd.DataFrame
@@ -25,3 +26,4 @@ class Result:
     notes: list[str] = field(default_factory=list)
     rank_by: str | None = None
     analysis: str = ""
+    failed: bool = False

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -19,16 +20,31 @@ app = typer.Typer(
 )
 
 
-def analysis(command: Callable[..., "gradcli.Result"]) -> Callable[..., "gradcli.Result"]:
-    """Register `command(problem, ...)` as `gradcli COMMAND [RECIPE] [KEY=VALUE ...] [OPTIONS]`."""
+Command = Callable[..., "gradcli.Result"]
+_FOLDER = Annotated[Path, Option(metavar="FOLDER", help="The folder to write.")]
+_NO_PLOT = Annotated[Path | None, Option(hidden=True)]
+
+
+def analysis(command: Command | None = None, *, folder: bool = False) -> Any:
+    """Register `command(problem, ...)` as `gradcli COMMAND [RECIPE] [KEY=VALUE ...] [OPTIONS]`.
+
+    With `folder`, `--out` names a folder, which the command takes as `out` and writes itself.
+    """
+    if command is None:
+        return partial(analysis, folder=folder)
     _, *own = inspect.signature(command).parameters.values()
-    parameters = [*own, *inspect.signature(Shared).parameters.values()]
+    shared = dict(inspect.signature(Shared).parameters)
+    if folder:
+        own = [parameter for parameter in own if parameter.name != "out"]
+        shared["out"] = shared["out"].replace(annotation=_FOLDER, default=Path("report"))
+        shared["plot"] = shared["plot"].replace(annotation=_NO_PLOT)
+    parameters = [*own, *shared.values()]
 
     def invoke(**values: Any) -> None:
         from gradcli.cli.run import run  # kept out of the time that --help takes
 
         arguments = {parameter.name: values.pop(parameter.name) for parameter in own}
-        run(partial(command, **arguments), Shared(**values), cut=arguments.get("top") is None)
+        run(command, arguments, Shared(**values), folder)
 
     # Typer reads a command's options from these two attributes.
     invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -22,17 +22,16 @@ def exit_on_failure() -> Iterator[None]:
     try:
         yield
     except (InputError, RunError) as error:
-        message = "\n".join([f"Error: {error}", *getattr(error, "__notes__", [])])
-        _exit(message, 2 if isinstance(error, InputError) else 1)
-    except KeyboardInterrupt:
-        _exit("Interrupted.", 130)
+        _exit(f"Error: {error}", error, 2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt as interrupt:
+        _exit("Interrupted.", interrupt, 130)
     except (Exception, SystemExit) as error:  # a script that exits on import has given no result
         sys.stderr.write(printable(_users_traceback(error), keep="\n"))
         sys.exit(1)
 
 
-def _exit(message: str, code: int) -> NoReturn:
-    PlainConsole(sys.stderr).say(message)
+def _exit(message: str, error: BaseException, code: int) -> NoReturn:
+    PlainConsole(sys.stderr).say("\n".join([message, *getattr(error, "__notes__", [])]))
     sys.exit(code)
 
 

@@ -8,7 +8,10 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
+from gradcli.errors import InputError
+
 DEFAULT_RECIPE = Path("recipe.yaml")
+_OF_THE_COMMAND_LINE = ("first", "overrides", "format", "out", "plot", "quiet")
 ARGUMENTS_HELP = (
     f"RECIPE is {DEFAULT_RECIPE} if left out. KEY=VALUE overrides one of its keys, as in "
     "data.limit=256 or model.checkpoint=epoch9.pt."
@@ -84,6 +87,10 @@ class Shared:
         bool | None,
         Option("--skip-nonfinite", help="Leave NaN and infinite samples out of aggregates."),
     ] = None
+    checkpoints: Annotated[
+        list[str] | None,
+        Option(metavar="GLOB", help="One run per checkpoint. Quote it: 'runs/*.pt'. Repeatable."),
+    ] = None
     tf32: Annotated[
         bool | None, Option("--tf32", help="Allow TF32 on CUDA: faster, with errors near 1e-3.")
     ] = None
@@ -96,23 +103,42 @@ class Shared:
     ] = None
     out: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Write the rows to a .csv, .tsv, .json or .parquet file."),
+        Option(
+            metavar="FILE", help="Write the rows to a .csv, .tsv, .json, .xlsx or .parquet file."
+        ),
+    ] = None
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the result in a .png or .svg file.")
     ] = None
     quiet: Annotated[bool, Option("--quiet", help="No progress, setup line or notes.")] = False
 
     def recipe(self) -> tuple[Path, list[str]]:
         """The recipe's path and its overrides. A path may hold `=`, as in `lr=0.1/recipe.yaml`."""
         overrides = self.overrides or []
+        self._refuse_expanded(list(filter(None, [self.first, *overrides])))
         if self.first is None:
             return DEFAULT_RECIPE, overrides
         if re.match(r"[\w.-]*=", self.first) and not os.path.isfile(self.first):
             return DEFAULT_RECIPE, [self.first, *overrides]
         return Path(self.first), overrides
 
+    def _refuse_expanded(self, words: list[str]) -> None:
+        """A shell that expands the pattern leaves all its matches but the first as arguments."""
+        for word in words if self.checkpoints else []:
+            if os.path.exists(word) and (word != self.first or self._is_like_checkpoint(word)):
+                raise InputError(
+                    f"--checkpoints: the shell expanded the pattern, and {word} was left over. "
+                    "Put it in quotes, as in --checkpoints 'runs/*.pt'."
+                )
+
+    def _is_like_checkpoint(self, word: str) -> bool:
+        suffixes = {Path(name).suffix for name in self.checkpoints or [] if os.path.isfile(name)}
+        return os.path.isdir(word) or Path(word).suffix in suffixes
+
     def settings(self) -> dict[str, Any]:
         """The options that the user gave, of those that `gradcli.load` takes."""
         return {
             name: value
             for name, value in vars(self).items()
-            if value is not None and name not in ("first", "overrides", "format", "out", "quiet")
+            if value is not None and name not in _OF_THE_COMMAND_LINE
         }

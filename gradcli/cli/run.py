@@ -1,73 +1,74 @@
 """One run of a command: recipe, problem, analysis, output."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import gradcli
 from gradcli.cli.failures import exit_on_failure
 from gradcli.cli.options import Shared
+from gradcli.cli.outputs import check_outputs, write_table, writing
 from gradcli.cli.streams import claim_stdout, progress_bar
-from gradcli.errors import InputError, RunError
-from gradcli.files import replacing
+from gradcli.errors import InputError
+from gradcli.loading.recipes import starting_at
+from gradcli.loading.series import find_checkpoints
 from gradcli.recipe import read_recipe
+from gradcli.record import record_text
 from gradcli.render import formats
 from gradcli.render.console import PlainConsole
 
 
 def run(
-    analyse: Callable[["gradcli.Problem"], "gradcli.Result"], shared: Shared, cut: bool
+    command: Callable[..., "gradcli.Result"],
+    arguments: dict[str, Any],
+    shared: Shared,
+    folder: bool = False,
 ) -> None:
-    """Load the problem, analyse it and deliver the result. `cut` lets a long table be shortened.
+    """Load the problem, call `command(problem, **arguments)` and deliver the result.
 
-    All that can be refused without torch is refused before `gradcli.load` imports it.
+    With `folder`, the command is given `out` and writes there itself. All that can be refused
+    without torch is refused before `gradcli.load` imports it.
     """
     with exit_on_failure():
-        recipe = read_recipe(*shared.recipe())
-        if shared.out:
-            _check_out(shared.out, shared.format)
+        if folder:
+            if shared.plot:
+                raise InputError("--plot: the plots are in the folder's page. Leave --plot out.")
+            arguments, shared = arguments | {"out": shared.out}, replace(shared, out=None)
+        path, overrides = shared.recipe()
+        checkpoints = find_checkpoints(shared.checkpoints) if shared.checkpoints else {}
+        recipe = read_recipe(path, [*overrides, *starting_at(checkpoints)])
+        check_outputs(shared, arguments.get("save"), recipe, checkpoints)
         stdout = PlainConsole(claim_stdout())
         stderr = PlainConsole(sys.stderr, quiet=shared.quiet)
 
-        with replacing(shared.out) if shared.out else nullcontext() as scratch:
-            with progress_bar(stderr) as progress:
-                problem = gradcli.load(recipe, progress=progress, **shared.settings())
-                problem.disposable = True
-                result = analyse(problem)
-            if scratch:
-                with _writing(str(shared.out)):
-                    formats.write_file(result.table, scratch)
+        with progress_bar(stderr) as progress:
+            problem = gradcli.load(recipe, progress=progress, **shared.settings())
+            problem.disposable = True
+            result = command(problem, **arguments)
 
+        if shared.out:
+            write_table(result.table, shared.out, record_text(problem, result.analysis, arguments))
         stderr.say(result.setup, style="dim")
         for note in result.notes:
             stderr.say(f"Note: {note}", style="yellow")
-        with _writing("stdout"), stdout.file:
-            _deliver(result, shared, cut, stdout, stderr)
+        with writing("stdout"), stdout.file:
+            _deliver(result, shared, arguments.get("top") is None, stdout, stderr)
+        if shared.plot:
+            from gradcli.render.plotting import write_plot
 
-
-@contextmanager
-def _writing(place: str) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        pass  # a reader such as `head` has all that it wants
-    except OSError as error:
-        raise RunError(f"{place}: could not write the result ({error.strerror}).") from None
-
-
-def _check_out(path: Path, format: str | None) -> None:
-    formats.check_suffix(path)
-    if format in ("csv", "json") and path.suffix.lower() != f".{format}":
-        raise InputError(
-            f"--format {format} does not agree with --out {path}. "
-            "Leave --format out: the file's suffix sets its format."
-        )
+            with writing(shared.plot):
+                write_plot(result, shared.plot)
+        for file in filter(None, (shared.out, shared.plot)):
+            stderr.say(f"Wrote {file}.", style="dim")
+    if result.failed:
+        sys.exit(3)
 
 
 def _deliver(
     result: "gradcli.Result", shared: Shared, cut: bool, stdout: PlainConsole, stderr: PlainConsole
 ) -> None:
+    """Print the rows and the summary. `cut` lets a long table be shortened."""
     format = shared.format or ("table" if stdout.is_terminal and not shared.out else "csv")
     if format == "table":
         from gradcli.render.terminal import print_table  # imports pandas
@@ -78,5 +79,3 @@ def _deliver(
         stdout.file.flush()
     for sentence in result.summary:
         (stdout if format == "table" else stderr).say(sentence)
-    if shared.out:
-        stderr.say(f"Wrote {shared.out}.", style="dim")

@@ -1,5 +1,8 @@
 """Building the parts that a checked recipe names."""
 
+from functools import partial
+from pathlib import Path
+
 from gradcli import randomness
 from gradcli.loading.calls import check_arguments
 from gradcli.loading.models import LoadedModel, from_factory, from_hub, from_timm
@@ -22,10 +25,10 @@ def assemble(recipe: Recipe, trust_pickle: bool, options: Options) -> Problem:
     }
     options = stated | options
     settings = Settings().updated(options)
-    data = recipe.data
+    data, build = recipe.data, partial(_model, recipe.model, settings, trust_pickle)
     with randomness.preserved():
         randomness.reseed(settings.seed, 0)
-        model = _model(recipe.model, settings, trust_pickle)
+        model = build(recipe.model.checkpoint)
         loss = recipe.loss or _default_loss(data, model)
         notes = list(model.notes)
         randomness.reseed(settings.seed, 1)
@@ -44,21 +47,26 @@ def assemble(recipe: Recipe, trust_pickle: bool, options: Options) -> Problem:
             collate=collate,
             tract=recipe.tract.model_dump(by_alias=True) if recipe.tract else None,
             implicit=recipe.implicit.model_dump() if recipe.implicit else None,
+            trust_pickle=trust_pickle,
             **options,
         )
     problem.notes[:0] = notes
+    problem.recipe, problem.weight_notes = recipe, model.notes
+    problem.rebuild = build if recipe.model.hf else None
     return problem
 
 
-def _model(model: ModelSection, settings: Settings, trust_pickle: bool) -> LoadedModel:
+def _model(
+    model: ModelSection, settings: Settings, trust_pickle: bool, checkpoint: Path | None
+) -> LoadedModel:
     if model.factory:
-        return from_factory(model.factory.resolve(), model.args, model.checkpoint, trust_pickle)
+        return from_factory(model.factory.resolve(), model.args, checkpoint, trust_pickle)
     if model.timm is not None:
-        return from_timm(model.timm, model.args, model.checkpoint, trust_pickle)
+        return from_timm(model.timm, model.args, checkpoint, trust_pickle)
     assert model.hf is not None
     dtype = None if settings.dtype is None else str(settings.dtype).removeprefix("torch.")
     return from_hub(
-        model.hf, model.task, model.adapter, model.args, model.checkpoint, dtype, trust_pickle
+        model.hf, model.task, model.adapter, model.args, checkpoint, dtype, trust_pickle
     )
 
 

@@ -1,6 +1,6 @@
 """A model, its data and its loss, with the settings under which they are analysed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
@@ -11,7 +11,10 @@ from torch import nn
 from gradcli.errors import InputError, suggestion
 from gradcli.loading.datasets import as_samples
 from gradcli.loading.losses import as_loss
+from gradcli.loading.models import LoadedModel
+from gradcli.loading.series import Checkpoints
 from gradcli.loading.tract import as_tract
+from gradcli.recipe import Recipe
 
 Progress = Callable[[str, int, int], None]
 """Called as `progress(stage, samples done, samples in all)`."""
@@ -29,6 +32,7 @@ class Options(TypedDict, total=False):
     seed: int
     skip_nonfinite: bool
     tf32: bool
+    checkpoints: Checkpoints | None
     memory: int | str | None
     resume: str | Path | None
     progress: Progress | None
@@ -47,6 +51,7 @@ class Settings:
     seed: int = 0
     skip_nonfinite: bool = False
     tf32: bool = False
+    checkpoints: Checkpoints | None = None
     memory: int | str | None = None
     resume: str | Path | None = None
     progress: Progress | None = None
@@ -58,6 +63,8 @@ class Settings:
                 raise InputError(
                     f"{key}: unknown option. {suggestion(key, Options.__annotations__)}"
                 )
+        if isinstance(paths := options.get("checkpoints"), Iterator):  # such as Path.glob's
+            options = options | {"checkpoints": list(paths)}
         return replace(self, **options)
 
 
@@ -71,14 +78,21 @@ class Problem:
         collate: Joins a list of dataset items into a batch, for samples of unequal shape.
         tract: `{"layer": ..., "lambda": ...}`, to have the gradient analyses measure TrAct's.
         implicit: The keys of a recipe's `implicit` section, for an equilibrium model.
+        trust_pickle: Let `checkpoints` run code as they load.
         **options: Defaults for every analysis of this problem; see `Options`.
 
     Attributes:
         disposable: Set it if the model will not be used again. Analyses then keep no copy of its
             weights, so a forward pass that writes to them is not undone.
+        recipe: The recipe that it was loaded from, if any.
+        weight_notes: Those of `notes` that no longer hold once a checkpoint replaces the weights.
+        rebuild: For a Hugging Face recipe, loads the model in a `save_pretrained` folder.
     """
 
     disposable = False
+    recipe: Recipe | None = None
+    weight_notes: Sequence[str] = ()
+    rebuild: Callable[[Path], LoadedModel] | None = None
 
     def __init__(
         self,
@@ -89,11 +103,12 @@ class Problem:
         collate: Callable[[list[Any]], Any] | None = None,
         tract: Mapping[str, Any] | None = None,
         implicit: Mapping[str, Any] | None = None,
+        trust_pickle: bool = False,
         **options: Unpack[Options],
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"model: expected a torch.nn.Module, got {type(model).__name__}.")
-        self.model = model
+        self.model, self.trust_pickle = model, trust_pickle
         self.settings = Settings().updated(options)
         self.notes: list[str] = []
         self.samples = as_samples(data, collate, self.settings, self.notes)

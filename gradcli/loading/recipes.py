@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from gradcli.errors import InputError
+from gradcli.loading.series import find_checkpoints
 from gradcli.recipe import Overrides, Recipe, read_recipe
 
 if TYPE_CHECKING:
@@ -36,6 +37,10 @@ def load(
         for change in ([given] if isinstance(given, str | Mapping) else given)
     ]
     if not isinstance(recipe, Recipe):
+        if (checkpoints := options.get("checkpoints")) is not None:
+            found = find_checkpoints(checkpoints)
+            options["checkpoints"] = list(found.values())
+            changes += starting_at(found)
         recipe = read_recipe(recipe, changes)
     elif changes:
         raise InputError("overrides: this recipe has been read already. Give them to read_recipe.")
@@ -43,3 +48,8 @@ def load(
     from gradcli.loading.assembly import assemble
 
     return assemble(recipe, trust_pickle, options)
+
+
+def starting_at(checkpoints: Mapping[str, Path]) -> Overrides:
+    """The override that builds the model from the first of `checkpoints`, if there is one."""
+    return [{"model.checkpoint": str(path)} for path in list(checkpoints.values())[:1]]

@@ -19,6 +19,11 @@ def printable(text: str, keep: str = "") -> str:
     )
 
 
+def encodable(text: str) -> str:
+    """`text` with the surrogates of an undecodable file name spelled out, so that it is UTF-8."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
 class PlainConsole(Console):
     """A console without markup, which styles its output only if `file` really is a terminal."""
 

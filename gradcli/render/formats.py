@@ -16,7 +16,7 @@ from gradcli.render.console import printable
 if TYPE_CHECKING:
     import pandas as pd
 
-SUFFIXES = (".csv", ".tsv", ".json", ".parquet")
+SUFFIXES = (".csv", ".tsv", ".json", ".xlsx", ".parquet")
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -38,6 +38,11 @@ def write_file(table: "pd.DataFrame", path: Path) -> None:
     if format == "parquet":
         table.to_parquet(path, index=False)
         return
+    if format == "xlsx":
+        from gradcli.render.spreadsheet import write_sheet
+
+        write_sheet(table, path)
+        return
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         write_text(table, file, format)
 
@@ -53,7 +58,7 @@ def write_text(table: "pd.DataFrame", file: IO[str], format: str) -> None:
     file.writelines(f"{line}\n" for line in lines)
 
 
-def _rows(table: "pd.DataFrame") -> Iterator[list[Any]]:
+def rows_of(table: "pd.DataFrame") -> Iterator[list[Any]]:
     """Each row as Python values, with None for what is undefined."""
     for start in range(0, len(table), _CHUNK_ROWS):
         chunk = table.iloc[start : start + _CHUNK_ROWS]
@@ -65,7 +70,7 @@ def _delimited_lines(table: "pd.DataFrame", delimiter: str) -> Iterator[str]:
     # because before Python 3.13 it quotes a carriage return only if that ending holds one.
     writer = csv.writer(SimpleNamespace(write=lambda line: line[:-2]), delimiter=delimiter)
     yield writer.writerow(table.columns)
-    for row in _rows(table):
+    for row in rows_of(table):
         yield writer.writerow(map(_spreadsheet_cell, row))
 
 
@@ -79,7 +84,7 @@ def _spreadsheet_cell(value: Any) -> Any:
 
 def _json_lines(table: "pd.DataFrame") -> Iterator[str]:
     yield "["
-    for count, row in enumerate(_rows(table), 1):
+    for count, row in enumerate(rows_of(table), 1):
         record = json.dumps(dict(zip(table.columns, map(_json_value, row))), default=str)
         yield f"  {record}," if count < len(table) else f"  {record}"
     yield "]"
