@@ -4,22 +4,27 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from gradcli.errors import InputError
+from gradcli.loading.sources import columnar
 from gradcli.loading.sources.request import Request
-from gradcli.loading.sources.table import Cells, Chunk, Table, loosely
+from gradcli.loading.sources.table import (
+    BOOLEANS,
+    CHUNK_ROWS,
+    Cells,
+    Chunk,
+    Table,
+    lines_of,
+    loosely,
+)
 
 Record = tuple[int, list[str]]
 """The line on which a row starts, and its cells."""
 
 _DELIMITERS = ",;\t|"
 _HEAD_ROWS = 50
-_CHUNK_ROWS = 256
 _MARK_NAMES = {",": "comma", ".": "point"}
 _MAYBE_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
 _WITH_MARK = re.compile(r"\s*[-+]?\d*[.,]\d*([eE][-+]?\d+)?\s*")
@@ -32,9 +37,8 @@ class DelimitedTable(Table):
     def __init__(self, request: Request) -> None:
         data = request.data
         self.path = request.path
-        text = request.text()
+        self._text = text = request.lines()
         csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-        self._lines = [f"{line}\n" for line in text.split("\n")]
         self._quotes = data.quotes
         self._spaced = True
         self._decimal = data.decimal
@@ -49,7 +53,8 @@ class DelimitedTable(Table):
         self._delimiter = max(headers, key=lambda delimiter: self._merit(headers[delimiter][1]))
         self._header_line, names = headers[self._delimiter]
         # A space after the delimiter is layout only if the header has it too; else it is text.
-        self._spaced = f"{self._delimiter} " in self._lines[self._header_line - 1]
+        written = next(islice(lines_of(text), self._header_line - 1, None))
+        self._spaced = f"{self._delimiter} " in written
         while not names[-1].strip():
             names.pop()
         super().__init__(self.path, [name.strip() for name in names])
@@ -63,35 +68,44 @@ class DelimitedTable(Table):
     def header_advice(self) -> str:
         return " The file needs a header row, with cells separated by , ; | or tabs."
 
-    def read(self, numbers: Sequence[int], texts: Sequence[int]) -> Cells:
-        return self._read_plain(numbers, texts) or super().read(numbers, texts)
-
-    def _read_plain(self, numbers: Sequence[int], texts: Sequence[int]) -> Cells | None:
-        """NumPy's faster reading of a file with nothing to interpret or report; else None."""
-        if not numbers or self._spaced or self._delimiter == ";" or self._decimal == ",":
+    def read_whole(self, numbers: Sequence[int], texts: Sequence[int]) -> Cells | None:
+        """The first rows, read cell by cell, settle the decimal mark and each column's type."""
+        lines, head = next(self.chunks(), ((), ()))
+        if not lines or set(numbers) & set(texts):
             return None
-        after = enumerate(self._lines[self._header_line :], self._header_line + 1)
-        lines = [number for number, line in after if line != "\n"]
-        rows = [self._lines[number - 1] for number in lines]
-        gaps = len(self.columns) - 1
-        if not rows or any('"' in row or row.count(self._delimiter) != gaps for row in rows):
+        kinds = dict.fromkeys(texts, "string")
+        for column in numbers:
+            self.numbers(head[column], lines, column)
+            kinds[column] = "bool" if head[column][0].lower() in BOOLEANS else "float64"
+        body = self._text[sum(map(len, islice(lines_of(self._text), lines[0] - 1))) :]
+        decimal = self._decimal or max(self._proven, default=None)
+        unsettled = not decimal and self._delimiter == ";" and "." in body
+        if unsettled or (self._spaced and '"' in body):
             return None
-        parse = partial(np.loadtxt, rows, delimiter=self._delimiter, comments=None, ndmin=2)
-        try:
-            values = parse(usecols=numbers)
-        except ValueError:
+        parsed = columnar.parse_delimited(
+            body, lines[0], len(self.columns), kinds, self._delimiter, self._quotes, decimal or "."
+        )
+        if parsed is None:
             return None
-        if len(values) != len(rows) or not np.isfinite(values).all():
+        cells = columnar.whole_columns(dict(zip(kinds, parsed[0])), parsed[1], numbers, texts)
+        # A row of empty cells is to be skipped. Where there are numbers, it has been refused.
+        if cells is None or not (numbers or all(map(str.strip, cells.texts[texts[0]]))):
             return None
-        self._refuse_totals(lines[-1], rows[-1].split(self._delimiter))
-        written = parse(usecols=texts, dtype=object).T.tolist() if texts else []
-        return Cells(np.array(lines), dict(zip(numbers, values.T)), dict(zip(texts, written)))
+        if self._spaced:
+            for written in cells.texts.values():
+                written[:] = [cell.lstrip(" ") for cell in written]
+        end = len(body)
+        while body[end - 1] == "\n":
+            end -= 1
+        last = body[body.rfind("\n", 0, end) + 1 : end]
+        self._refuse_totals(cells.lines[-1], last.replace('"', "").split(self._delimiter))
+        return cells
 
     def chunks(self) -> Iterator[Chunk]:
         records = self._records(self._delimiter, self._header_line, strict=True)
         next(records)
         width, last = len(self.columns), None
-        while chunk := list(islice(records, _CHUNK_ROWS)):
+        while chunk := list(islice(records, CHUNK_ROWS)):
             lines, rows = zip(*chunk)
             if set(map(len, rows)) != {width}:
                 for record in chunk:
@@ -151,7 +165,7 @@ class DelimitedTable(Table):
     def _records(self, delimiter: str, first: int, strict: bool) -> Iterator[Record]:
         """The rows from line `first` on, less the empty ones."""
         reader = csv.reader(
-            islice(self._lines, first - 1, None),
+            islice(lines_of(self._text), first - 1, None),
             delimiter=delimiter,
             skipinitialspace=self._spaced,
             quoting=csv.QUOTE_MINIMAL if self._quotes else csv.QUOTE_NONE,

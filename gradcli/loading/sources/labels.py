@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradcli.errors import InputError, listing, suggestion
@@ -45,7 +46,7 @@ class Labels:
             if not name:
                 raise InputError(f"{self._place(label)}: no label. Add one or remove the row.")
         self._index = self._choose(request, folders)
-        target = torch.tensor([self._index[label] for label in labels])
+        target = torch.from_numpy(np.fromiter(map(self._index.get, labels), np.int64, len(labels)))
         self.target = target.double() if request.loss.name == "bce" else target
 
     def check(self, count: int) -> None:

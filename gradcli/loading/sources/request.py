@@ -22,6 +22,11 @@ class Request:
     def path(self) -> Path:
         return getattr(self.data, self.data.source)
 
+    def lines(self) -> str:
+        """The text, with a line feed after its last line too."""
+        text = self.text()
+        return text if text.endswith("\n") else f"{text}\n"
+
     def text(self) -> str:
         return read_text(
             self.path,

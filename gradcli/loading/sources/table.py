@@ -15,12 +15,18 @@ from gradcli.errors import InputError, listing, suggestion
 Chunk = tuple[Sequence[int], Sequence[Sequence[Any]]]
 """Some consecutive rows: their line numbers, and their cells column by column."""
 
-_BOOLEANS = {"true": 1.0, "false": 0.0}
+CHUNK_ROWS = 256
+BOOLEANS = {"true": 1.0, "false": 0.0}
 
 
 def loosely(name: str) -> str:
     """A column name less its case, spacing and Unicode form: `Class label ` is `class_label`."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """Each line with its line feed, without a second copy of the whole text."""
+    return (line[0] for line in re.finditer(r".*\n", text))
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,10 @@ class Table(ABC):
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]: ...
+
+    @abstractmethod
+    def read_whole(self, numbers: Sequence[int], texts: Sequence[int]) -> Cells | None:
+        """What `read` gives, but faster; or None if the cells must be looked at one by one."""
 
     def is_index(self, column: int) -> bool:
         """Whether the column is one that pandas or a spreadsheet adds, and so not a feature."""
@@ -75,6 +85,9 @@ class Table(ABC):
 
     def read(self, numbers: Sequence[int], texts: Sequence[int]) -> Cells:
         """Read some columns as float64, of shape (rows, ...), and some as the text they hold."""
+        return self.read_whole(numbers, texts) or self._read_chunks(numbers, texts)
+
+    def _read_chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Cells:
         lines: list[int] = []
         parts: dict[int, list[np.ndarray]] = {column: [] for column in numbers}
         written: dict[int, list[str]] = {column: [] for column in texts}
@@ -105,7 +118,7 @@ class Table(ABC):
         rows = []
         for numeral, cell, line in zip(numerals, cells, lines):
             word = numeral.strip().lower() if isinstance(numeral, str) else None
-            row = _finite(_BOOLEANS.get(word or "", numeral))
+            row = _finite(BOOLEANS.get(word or "", numeral))
             if row is None:
                 fault = "empty" if cell is None or word == "" else f"{_short(cell)} is not a number"
                 raise InputError(
@@ -138,7 +151,7 @@ class Table(ABC):
                     f"{self.place(line, column)}: expected one value, got {_short(cell)}. "
                     "Read nested data with data.factory."
                 )
-        return [_as_text(cell) for cell in cells]
+        return [as_text(cell) for cell in cells]
 
 
 def _finite(cells: Any) -> np.ndarray | None:
@@ -149,7 +162,7 @@ def _finite(cells: Any) -> np.ndarray | None:
     return values if np.isfinite(values).all() else None
 
 
-def _as_text(cell: Any) -> str:
+def as_text(cell: Any) -> str:
     if cell is None or cell != cell:
         return ""
     return str(cell).lower() if isinstance(cell, bool | np.bool_) else str(cell)

@@ -137,7 +137,7 @@ def _single_target(
 
     One `n/a` among numbers must not turn them all into classes, so the majority decides.
     """
-    written, lines = cells.texts[column], cells.lines.tolist()
+    written, lines = cells.texts[column], cells.lines
     distinct = set(written)
     numbers = set(filter(is_number, distinct))
     if not request.data.classes and 2 * len(numbers) > len(distinct):
@@ -150,6 +150,6 @@ def _single_target(
             )
         integers = all(label.strip().lstrip("+-").isdigit() for label in distinct)
         if fractions or (request.loss.factory and not integers):
-            return torch.from_numpy(table.numbers(written, lines, column)), None
+            return torch.from_numpy(table.numbers(written, lines.tolist(), column)), None
     labels = Labels(written, lambda row: table.place(lines[row], column), request)
     return labels.target, labels
