@@ -5,10 +5,14 @@ from pathlib import Path
 from gradcli.errors import InputError
 
 
-def read_text(path: Path, encoding: str, remedy: str) -> str:
-    """Decode `path`, less its byte-order mark, with every kind of line end as a line feed."""
+def read_text(path: Path, encoding: str, remedy: str, most: int = -1) -> str:
+    """Decode `path`, less its byte-order mark, with every kind of line end as a line feed.
+
+    No more than `most` characters are read.
+    """
     try:
-        text = path.read_text(encoding)
+        with path.open(encoding=encoding) as file:
+            text = file.read(most)
     except OSError as error:
         raise InputError(f"{path}: cannot read this file ({error.strerror}).") from None
     except UnicodeError:

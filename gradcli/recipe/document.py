@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from gradcli.errors import InputError
+from gradcli.recipe import limits
 from gradcli.recipe.decoding import read_text
 from gradcli.recipe.schema import SHORTHANDS, TEXT_KEYS
 
@@ -46,6 +47,22 @@ class Origin:
 
 
 class _Parser(yaml.BaseLoader):
+    """Stops at the limits while it parses, before the time and the stack are spent."""
+
+    def __init__(self, text: str, origin: Callable[[int], Origin]) -> None:
+        super().__init__(text)
+        self._origin = origin
+        self._tally = limits.Tally(origin(1).place)
+        self._levels = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        limits.check_depth(self._levels, self._origin(self.line + 1).place)
+        self._tally.add(None)
+        self._levels += 1
+        node = super().compose_node(parent, index)
+        self._levels -= 1
+        return node
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         if kind is yaml.ScalarNode and implicit[0]:
             return _PLAIN
@@ -58,7 +75,8 @@ class Document:
     def __init__(self, path: Path) -> None:
         folder = path.parent.absolute()
         self._origins: dict[Key, Origin] = {(): Origin(str(path), folder)}
-        text = read_text(path, "utf-8", "Save the recipe as UTF-8.")
+        text = read_text(path, "utf-8", "Save the recipe as UTF-8.", limits.MOST_CHARACTERS + 2)
+        limits.check_length(text, str(path))
         self.values = self._parse(text, (), lambda line: Origin(f"{path}, line {line}", folder))
         if not isinstance(self.values, dict):
             raise InputError(f"{path}: a recipe needs the sections `model:` and `data:`.")
@@ -70,20 +88,26 @@ class Document:
     def override(self, assignment: str) -> None:
         """Apply `KEY=VALUE`. A value is one scalar unless it opens with a bracket or a quote."""
         name, equals, text = assignment.partition("=")
+        limits.check_length(assignment, f"override {_brief(assignment)}")
         if not equals:
-            raise InputError(f"{assignment}: an override is KEY=VALUE, such as data.limit=256.")
+            raise InputError(
+                f"{_brief(assignment)}: an override is KEY=VALUE, such as data.limit=256."
+            )
         key, origin = self._clear(name, assignment)
         if text.startswith(("[", "{", '"', "'")):
             self._set(key, self._parse(text, key, lambda line: origin))
         else:
-            self._set(key, _scalar(text, key))
+            self._set(key, _scalar(text, key, origin.place))
 
     def assign(self, name: str, value: Any) -> None:
         """Give the dotted key `name` a Python value."""
-        self._set(self._clear(name, name)[0], _plain(value))
+        key, origin = self._clear(name, name)
+        self._set(key, _plain(value, len(key), origin.place, limits.Tally(origin.place)))
 
     def _clear(self, name: str, written: str) -> tuple[Key, Origin]:
         key = tuple(name.strip().split("."))
+        written = _brief(written)
+        limits.check_depth(len(key), f"override {written}")
         if not all(key):
             raise InputError(f"{written}: a key is names joined by dots, such as data.limit.")
         self._origins = {k: v for k, v in self._origins.items() if k[: len(key)] != key}
@@ -111,8 +135,7 @@ class Document:
 
     def _parse(self, text: str, key: Key, origin: Callable[[int], Origin]) -> Any:
         try:
-            node = yaml.compose(text, _Parser)
-            return None if node is None else self._build(node, key, origin)
+            node = _Parser(text, origin).get_single_node()
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             cause = " ".join(part for part in (error.context, error.problem) if part)
@@ -127,39 +150,63 @@ class Document:
         except yaml.reader.ReaderError as error:
             place = origin(text.count("\n", 0, error.position) + 1).place
             raise InputError(f"{place}: a control character. Remove it.") from None
-        except RecursionError:
-            raise InputError(f"{origin(1).place}: an alias contains itself. Remove it.") from None
+        except InputError:
+            raise
+        except (ValueError, OverflowError):  # PyYAML passes on those of `chr` and `int`
+            raise InputError(
+                f"{origin(1).place}: not valid YAML (an escape or a directive is out of range). "
+                f"{_SYNTAX_REMEDIES['escape']}"
+            ) from None
+        return node and _Builder(origin, self._origins).build(node, key)
 
-    def _build(self, node: yaml.Node, key: Key, origin: Callable[[int], Origin]) -> Any:
+
+class _Builder:
+    """Builds the values of one YAML text, and records the origin of each key."""
+
+    def __init__(self, origin: Callable[[int], Origin], origins: dict[Key, Origin]) -> None:
+        self._origin, self._origins = origin, origins
+        self._tally = limits.Tally(origin(1).place)
+
+    def build(self, node: yaml.Node, key: Key, within: tuple[yaml.Node, ...] = ()) -> Any:
+        place = self._origin(node.start_mark.line + 1).place
         if node.tag not in _TAGS:
-            place = origin(node.start_mark.line + 1).place
             raise InputError(f"{place}: a recipe takes no tag such as {node.tag}. Remove it.")
+        if node in within:
+            raise InputError(f"{place}: an alias contains itself. Remove it.")
+        limits.check_depth(max(len(within), len(key)), place)
+        self._tally.add(node.value)
+        within = (*within, node)
         if isinstance(node, yaml.ScalarNode):
-            return _scalar(node.value, key) if node.tag == _PLAIN else node.value
+            return _scalar(node.value, key, place) if node.tag == _PLAIN else node.value
         if isinstance(node, yaml.SequenceNode):
-            return [self._build(item, (*key, i), origin) for i, item in enumerate(node.value)]
+            return [self.build(item, (*key, i), within) for i, item in enumerate(node.value)]
         merged: dict[Any, Any] = {}
         own: dict[Any, Any] = {}
         for name_node, value_node in node.value:
-            here = origin(name_node.start_mark.line + 1)
+            here = self._origin(name_node.start_mark.line + 1)
             if not isinstance(name_node, yaml.ScalarNode):
                 raise InputError(f"{here.place}: a key must be a name. Remove the extra brackets.")
-            name = name_node.value if key in TEXT_KEYS else self._build(name_node, (), origin)
+            name = self.build(name_node, ())
+            name = name_node.value if key in TEXT_KEYS else name
             if name == "<<":
-                bases = self._build(value_node, key, origin)
+                bases = self.build(value_node, key, within)
                 for base in bases if isinstance(bases, list) else [bases]:
                     if not isinstance(base, dict):
                         raise InputError(f"{here.place}: `<<` merges mappings only.")
-                    merged = base | merged
+                    merged |= {k: v for k, v in base.items() if k not in merged}
             elif name in own:
                 raise InputError(f"{here.place}: the key {name!r} is repeated. Keep one of them.")
             else:
                 self._origins[(*key, name)] = here
-                own[name] = self._build(value_node, (*key, name), origin)
+                own[name] = self.build(value_node, (*key, name), within)
         return merged | own
 
 
-def _scalar(text: str, key: Key) -> Any:
+def _brief(text: str) -> str:
+    return text if len(text) <= 200 else f"{text[:197]}..."
+
+
+def _scalar(text: str, key: Key, place: str) -> Any:
     """An unquoted value. Names of files, columns and classes stay as written: `007`, `true`."""
     if key[:2] in TEXT_KEYS:
         return None if len(key) == 2 and text in _NULL else text
@@ -167,14 +214,21 @@ def _scalar(text: str, key: Key) -> Any:
         return None
     for pattern, convert in _CORE_SCHEMA.items():
         if re.fullmatch(pattern, text):
+            if len(text) > limits.MOST_DIGITS:
+                raise InputError(
+                    f"{place}: a number of over {limits.MOST_DIGITS} digits. If it is text, "
+                    "put quotes around it."
+                )
             return convert(text)
     return text
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, levels: int, place: str, tally: limits.Tally) -> Any:
     """A copy of a caller's value, in the types that YAML gives."""
+    limits.check_depth(levels, place)
+    tally.add(value)
     if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: _plain(item, levels + 1, place, tally) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, levels + 1, place, tally) for item in value]
     return str(value) if isinstance(value, Path) else value

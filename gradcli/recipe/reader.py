@@ -2,6 +2,8 @@
 
 import difflib
 import os
+import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -30,7 +32,10 @@ def read_recipe(path: str | Path, overrides: Overrides = ()) -> Recipe:
     """Read and check a recipe, and check that the files it names exist."""
     path = Path(path).expanduser()
     if not os.path.exists(path):
-        raise InputError(f"{path}: no such recipe. Give the path of a recipe file.")
+        raise InputError(
+            f"{path}: no such recipe. Give the path of a recipe file, or write one with "
+            "`gradcli init`."
+        )
     document = Document(path)
     for override in overrides:
         if isinstance(override, str):
@@ -61,6 +66,8 @@ def _locate(document: Document) -> dict[Key, Path]:
         section = document.values.get(key[0])
         if not isinstance(section, dict) or not isinstance(text := section.get(key[1]), str):
             continue
+        if re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
+            raise InputError(f"{_place(document, key)}: no name holds such a character. Remove it.")
         folder = document.origin(key).folder
         path = folder / os.path.expanduser(text)
         if key in CODE_KEYS or key == ("data", "tokenizer"):
@@ -111,16 +118,17 @@ def _message(document: Document, fault: Mapping[str, Any]) -> str:
     value = document.values
     for name in key:
         value = value[name] if isinstance(value, dict) else value
+    shown = reprlib.repr(value)
     if key in SECTIONS:
         source = next(iter(SECTIONS[key].by_key()))
-        return f"{place}: expected keys, got {value!r}. Write, say, `{key[0]}: {{{source}: ...}}`."
+        return f"{place}: expected keys, got {shown}. Write, say, `{key[0]}: {{{source}: ...}}`."
     field = fields[key[-1]]
     if field.description:
-        return f"{place}: expected {field.description}, got {value!r}."
+        return f"{place}: expected {field.description}, got {shown}."
     choices = field.annotation
     if get_origin(choices) is not Literal:
         choices = get_args(choices)[0]
-    return f"{place}: {value!r} is not a choice. {suggestion(str(value), get_args(choices))}"
+    return f"{place}: {shown} is not a choice. {suggestion(str(value), get_args(choices))}"
 
 
 def _nearest_key(key: Key) -> str:
