@@ -3,24 +3,51 @@
 import platform
 import statistics
 import time
+from functools import partial
+from pathlib import Path
 
 import torch
 
 
-def medians(jobs, repeats, device="cpu", warm_up=True):
-    """Each job's median time in seconds, from interleaved runs after any to warm up."""
-    times = {name: [] for name in jobs}
-    for _ in range(repeats + warm_up):
-        for name, job in jobs.items():
-            start = time.perf_counter()
-            job()
-            if device != "cpu":
-                torch.cuda.synchronize(device)
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(runs[warm_up:]) for name, runs in times.items()}
+def now(device="cpu"):
+    """The clock, once the device has done all that it was asked."""
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def seconds(job, device="cpu"):
+    start = now(device)
+    job()
+    return now(device) - start
+
+
+def interleaved(timers, repeats, patience=float("inf")):
+    """The median of the times that each timer returns. No round starts after `patience` seconds."""
+    times, start = {name: [] for name in timers}, now()
+    for _ in range(repeats):
+        for name, timer in timers.items():
+            times[name].append(timer())
+        if now() - start > patience:
+            break
+    return {name: statistics.median(runs) for name, runs in times.items()}
+
+
+def medians(jobs, repeats, device="cpu"):
+    """Each job's median time in seconds, from interleaved runs after one to warm up."""
+    timers = {name: partial(seconds, job, device) for name, job in jobs.items()}
+    interleaved(timers, 1)
+    return interleaved(timers, repeats)
+
+
+def _processor():
+    listed = Path("/proc/cpuinfo")
+    lines = listed.read_text().splitlines() if listed.exists() else []
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.machine())} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def machine(device="cpu"):
-    host = f"{platform.machine()}, {torch.get_num_threads()} threads"
-    hardware = host if device == "cpu" else torch.cuda.get_device_name(device)
-    return f"torch {torch.__version__}, {hardware}"
+    host = f"{_processor()}, {torch.get_num_threads()} threads"
+    hardware = host if device == "cpu" else f"{torch.cuda.get_device_name(device)}, {host}"
+    return f"Python {platform.python_version()}, torch {torch.__version__}, {hardware}"

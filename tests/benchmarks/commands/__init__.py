@@ -1,0 +1,1 @@
+"""Whole commands, in time and memory: `python -m tests.benchmarks.commands`."""

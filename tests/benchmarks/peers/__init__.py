@@ -1,0 +1,1 @@
+"""gradcli beside its peers: `python -m tests.benchmarks.peers`."""

@@ -1,0 +1,80 @@
+"""The benchmark's tables and means."""
+
+from importlib.metadata import distributions
+from statistics import geometric_mean
+
+from tests.benchmarks.markdown import heading, number, row, section
+from tests.benchmarks.peers.roster import PACKAGES
+from tests.benchmarks.timing import machine
+
+# title: (the quantities, the most that a cell counts for, the target)
+_MEANS = {
+    "Norms and variance": (("norms", "variance"), float("inf"), 2),
+    "Curvature and Jacobians, capped at 10x": (("ggn", "hessian", "jacobian"), 10, 2),
+    "Saving": (("save",), float("inf"), 1),
+}
+
+
+def print_setting(device, seed):
+    found = [f"{d.name} {d.version}" for name in PACKAGES for d in distributions(name=name)]
+    shapes = "the usual shapes" if seed is None else f"shapes drawn from seed {seed}"
+    print(f"{machine(device)}; float32; {shapes}.\n{', '.join(found)}.\n")
+    print(
+        "Passes: gradcli's time in plain forward-and-backward passes. A peer's time that is marked "
+        "~ was measured on fewer samples and scaled. Bold: gradcli is the slower."
+    )
+
+
+def print_heading(quantity):
+    section(quantity)
+    columns = "Workload", "Samples", "gradcli (s)", "Passes", "Fastest peer", "Batch", "Peer (s)"
+    heading(*columns, "Speed-up")
+
+
+def _seconds(standing, cell):
+    return f"{'~' * (standing.timed < cell.samples)}{number(standing.seconds)}"
+
+
+def print_cell(workload, cell):
+    peer, verdict = ["none", "", ""], f"**gradcli is {cell.wrong}**" if cell.wrong else ""
+    if cell.fastest:
+        standing = cell.finalists[cell.fastest]
+        peer = [cell.fastest, standing.size, _seconds(standing, cell)]
+    if cell.ratio:
+        verdict = f"**{number(cell.ratio)}**" if cell.ratio < 1 else cell.ratio
+    row(workload, cell.samples, cell.ours, cell.ours / cell.plain, *peer, verdict)
+
+
+def print_others(cells):
+    """Below a quantity's table: for each workload, every peer but the fastest."""
+    print()
+    for workload, cell in cells.items():
+        timed = [
+            f"{name} {_seconds(standing, cell)} s at batch {standing.size}"
+            for name, standing in (cell.finalists | cell.others).items()
+            if name != cell.fastest
+        ]
+        remarks = timed + [f"{name} {reason}" for name, reason in cell.rejected.items()]
+        if remarks:
+            print(f"- {workload}: {'; '.join(remarks)}", flush=True)
+
+
+def print_means(results):
+    """`results` holds the cells by quantity and workload."""
+    section("Geometric means")
+    heading("Quantities", "Cells", "Speed-up", "Target", "Cells under 1x")
+    for title, (quantities, cap, target) in _MEANS.items():
+        ratios = {
+            f"{quantity}/{workload}": min(cell.ratio, cap)
+            for quantity in quantities
+            for workload, cell in results.get(quantity, {}).items()
+            if cell.ratio
+        }
+        if ratios:
+            slower = ", ".join(name for name, ratio in ratios.items() if ratio < 1) or "none"
+            row(title, len(ratios), geometric_mean(ratios.values()), target, slower)
+    passes = [
+        f"{quantity} {number(geometric_mean(cell.ours / cell.plain for cell in cells.values()))}"
+        for quantity, cells in results.items()
+    ]
+    print(f"\nIn plain passes: {', '.join(passes)}.")
