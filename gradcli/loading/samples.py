@@ -57,6 +57,10 @@ class Samples(ABC):
         """The `id` and `tokens` columns for these positions, where the source has them."""
         return {}
 
+    def original(self, position: int) -> np.ndarray | str | None:
+        """The sample as a person would see it, where the source keeps that: pixels, or text."""
+        return None
+
     def check_outputs(self, count: int) -> None:
         """Raise `InputError` if the class labels cannot be matched to `count` model outputs."""
         return None

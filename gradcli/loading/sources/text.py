@@ -50,9 +50,14 @@ class Ragged:
 
 
 class TokenSamples(AnnotatedSamples):
-    """For a causal model: the target is the input itself, which the loss shifts."""
+    """For a causal model: the target is the input itself, which the loss shifts.
+
+    Attributes:
+        texts: What each sample was made from, unless it is a block of a longer text.
+    """
 
     lengths: np.ndarray
+    texts: Sequence[str] | None = None
 
     def __init__(
         self,
@@ -68,7 +73,7 @@ class TokenSamples(AnnotatedSamples):
         self._tokens = Ragged(inputs["input_ids"])
         typed = self._by_name and "token_type_ids" in inputs
         self._types = Ragged(inputs["token_type_ids"]) if typed else None
-        self._pad_id = _pad_id(tokenizer, request)
+        self._tokenizer, self._pad_id = tokenizer, _pad_id(tokenizer, request)
         self.lengths = self._tokens.lengths
 
     def __len__(self) -> int:
@@ -77,6 +82,11 @@ class TokenSamples(AnnotatedSamples):
     def collate(self, items: Sequence[Any]) -> Batch:
         tokens = self._tokens.padded(items, self._pad_id)
         return self._batch(items, tokens, self._target(items))
+
+    def original(self, position: int) -> str | None:
+        if self.texts is not None:
+            return self.texts[position]
+        return self._tokenizer.decoded(self._tokens.padded([position], 0)[0].tolist())
 
     def _target(self, positions: Sequence[int]) -> torch.Tensor:
         return self._tokens.padded(positions, IGNORED)
@@ -176,6 +186,7 @@ def unlabelled_texts(texts: Texts, ids: Ids, request: Request) -> Samples:
     kind = _language_modelling(request)
     tokenizer = choose_tokenizer(request)
     samples = kind(_encode(texts, tokenizer, request), tokenizer, request, ids)
+    samples.texts = texts.values
     if kind is TokenSamples and (single := int((samples.lengths == 1).sum())):
         request.notes.append(
             f"Samples of one token have nothing to predict, so their loss is 0: {single:,}."
@@ -196,7 +207,9 @@ def labelled_texts(
         raise InputError("data.target: labels per token need data.tensors or data.factory.")
     tokenizer = choose_tokenizer(request)
     inputs = _encode(texts, tokenizer, request)
-    return LabelledSamples(target, inputs, tokenizer, request, ids, labels)
+    samples = LabelledSamples(target, inputs, tokenizer, request, ids, labels)
+    samples.texts = texts.values
+    return samples
 
 
 def paired_texts(texts: Texts, targets: Texts, ids: Ids, request: Request) -> Samples:
@@ -205,7 +218,9 @@ def paired_texts(texts: Texts, targets: Texts, ids: Ids, request: Request) -> Sa
     inputs = _encode(texts, tokenizer, request)
     outputs = tokenizer.targets(targets.values)
     _check_lengths(targets, outputs, tokenizer, request)
-    return PairedSamples(outputs, request.model.module, inputs, tokenizer, request, ids)
+    samples = PairedSamples(outputs, request.model.module, inputs, tokenizer, request, ids)
+    samples.texts = texts.values
+    return samples
 
 
 def _language_modelling(request: Request) -> type[TokenSamples]:

@@ -36,6 +36,10 @@ class Tokenizer(ABC):
         """The ids that a sequence-to-sequence model is to produce."""
         return self.inputs(texts)["input_ids"]
 
+    def decoded(self, ids: list[int]) -> str | None:
+        """The text of `ids`, if this tokenizer can tell."""
+        return None
+
 
 class FunctionTokenizer(Tokenizer):
     def __init__(self, request: Request, function: Callable[[str], Any]) -> None:
@@ -53,6 +57,14 @@ class FunctionTokenizer(Tokenizer):
             raise InputError(
                 f"data.tokenizer: it returned {repr(ids)[:40]}. Return a list of integer ids."
             ) from None
+
+
+class ByteTokenizer(FunctionTokenizer):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request, str.encode)
+
+    def decoded(self, ids: list[int]) -> str:
+        return bytes(ids).decode(errors="replace")
 
 
 class HubTokenizer(Tokenizer):
@@ -77,6 +89,9 @@ class HubTokenizer(Tokenizer):
     def targets(self, texts: Sequence[str]) -> Rows:
         return self._encode(text_target=list(texts))["input_ids"]
 
+    def decoded(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids)
+
     def _encode(self, **texts: list[str]) -> Any:
         return self._tokenizer(
             **texts,
@@ -93,7 +108,7 @@ def choose_tokenizer(request: Request) -> Tokenizer:
     if limit and (request.data.max_length or 0) > limit:
         raise InputError(f"data.max_length: the model takes at most {limit:,} tokens. Lower it.")
     if named == "bytes":
-        return FunctionTokenizer(request, str.encode)
+        return ByteTokenizer(request)
     if isinstance(named, Reference):
         return FunctionTokenizer(request, named.resolve())
     if named:

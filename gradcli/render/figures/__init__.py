@@ -45,7 +45,7 @@ def panels_of(result: Result) -> list[Panel]:
     at = label(last["checkpoint"].iloc[0], 24)
     return [
         *(part.panel(table) for part in view if isinstance(part, Trend)),
-        *(replace(panel, title=f"{panel.title}, at {at}") for panel in panels),
+        *(p if p.over_training else replace(p, title=f"{p.title}, at {at}") for p in panels),
     ]
 
 

@@ -7,13 +7,17 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import matplotlib.style
 import numpy as np
 from matplotlib import cycler, font_manager
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from gradcli.render.console import printable
 
@@ -21,7 +25,7 @@ from gradcli.render.console import printable
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#222222", "#999999")
 BLUE, ORANGE, RED, GREY = COLOURS[0], COLOURS[1], "#c62828", "#5f6b76"
 
-_WIDTH = 6.4
+_WIDTH, _MARGIN = 6.4, 0.12  # inches
 _CAPTION_COLUMNS = 92
 # Matplotlib's own font has no Chinese, Japanese or Korean.
 _CJK_FONT = re.compile(r"Noto Sans CJK|Source Han Sans|PingFang|Hiragino Sans|YaHei|WenQuanYi")
@@ -53,7 +57,7 @@ class Panel:
     Attributes:
         reading: One sentence on how to read it.
         height: In inches.
-        over_training: Whether it shows a trend over checkpoints.
+        over_training: Whether it draws on all the checkpoints of a sweep.
     """
 
     title: str
@@ -74,19 +78,40 @@ def drawn(panels: Sequence[Panel], format: str, captions: bool = False) -> bytes
     """The panels as one `png` or `svg`, with their titles and readings if `captions` is set."""
     columns = 1 if len(panels) < 3 else 2
     rows = [panels[start : start + columns] for start in range(0, len(panels), columns)]
-    heights = [max(panel.height for panel in row) + 0.8 * captions for row in rows]
+    above, below = (0.35, 0.5) if captions else (0, 0)
+    heights = [max(panel.height for panel in row) + above + below for row in rows]
     with _styled():
-        figure = Figure((_WIDTH * columns, sum(heights)), layout="constrained")
-        places = figure.subfigures(len(rows), columns, squeeze=False, height_ratios=heights)
-        for panel, place in zip(panels, places.flat):
-            panel.draw(place.add_subplot())
-            if captions:
-                place.suptitle(panel.title, x=0.015, ha="left", size=11, weight="bold")
-                reading = textwrap.fill(panel.reading, _CAPTION_COLUMNS)
-                place.supxlabel(reading, x=0.015, ha="left", size=8.5, color=GREY)
+        figure = Figure((_WIDTH * columns, sum(heights)))
+        renderer, inches = FigureCanvasAgg(figure).get_renderer(), figure.dpi_scale_trans
+        for row, height, top in zip(rows, heights, np.cumsum(heights[::-1])[::-1]):
+            for column, panel in enumerate(row):
+                left, bottom = column * _WIDTH + _MARGIN, top - height + below
+                room = Bbox.from_extents(
+                    left, bottom + _MARGIN, left + _WIDTH - 2 * _MARGIN, top - above - _MARGIN
+                )
+                axes = figure.add_axes((0, 0, 1, 1))
+                panel.draw(axes)
+                _fit(axes, room.transformed(inches), renderer)
+                if captions:
+                    write = partial(figure.text, left, transform=inches, va="top")
+                    write(top - _MARGIN, panel.title, size=11, weight="bold")
+                    write(bottom, textwrap.fill(panel.reading, _CAPTION_COLUMNS), color=GREY)
         file = io.BytesIO()
         figure.savefig(file, format=format, metadata={"Date": None})
     return file.getvalue()
+
+
+def _fit(axes: Axes, room: Bbox, renderer: RendererBase) -> None:
+    """Shrink `axes` until its labels and legend lie inside `room`, which is in pixels.
+
+    Matplotlib's layout engines give a whole column the margins of its widest labels.
+    """
+    box, most = room, np.tile(room.size, 2) * 0.42
+    for _ in range(2):
+        axes.set_position(box.transformed(axes.figure.transFigure.inverted()))
+        outer = axes.get_tightbbox(renderer, for_layout_only=True) or box
+        box = Bbox.from_extents(*room.extents + (box.extents - outer.extents).clip(-most, most))
+    axes.set_position(box.transformed(axes.figure.transFigure.inverted()))
 
 
 @contextmanager

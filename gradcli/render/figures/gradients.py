@@ -49,6 +49,11 @@ def sample_grads(table: pd.DataFrame) -> list[Panel | Trend]:
             against("loss", "loss"),
         ),
     ]
+    if "self_influence" in table:
+        reading = "Samples at the top right stayed hard all through training, as wrong labels do."
+        x, y, units = table["mean_loss"], table["self_influence"], ("mean loss", "self-influence")
+        draw = partial(cloud, x=x, y=y, units=units, names=table["sample"])
+        view.insert(2, Panel("Means over the checkpoints", reading, draw, over_training=True))
     if "tokens" in table and table["tokens"].nunique() > 1:
         reading = "Short texts tend to have larger norms, so compare samples of like length."
         view.append(Panel("Length against norm", reading, against("tokens", "tokens")))

@@ -9,6 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
+from matplotlib.colorbar import Colorbar
 from matplotlib.ticker import MaxNLocator
 
 from gradcli.render.figures.canvas import BLUE, COLOURS, GREY, ORANGE, RED, Panel, label
@@ -17,6 +18,7 @@ from gradcli.render.figures.scales import Kind, Scale, numbers, short
 _NAMED_ROWS = 32
 _MOST_POINTS = 4000
 _MOST_LINES = 60
+_LEGEND_ROWS = 18
 _GRID = 150
 _MOST_CELLS = 400
 
@@ -44,7 +46,9 @@ def profile(
             axes.plot(scale(values[chosen]), rows[chosen], marker="o", color=colour, **dots)
         if not scale.logarithmic:
             axes.axvline(0, color=GREY, lw=0.8)
-        edge = {"transform": axes.get_yaxis_transform(), "clip_on": False}
+            if not many and not bounds:
+                axes.hlines(rows, 0, values, color=BLUE, alpha=0.5, lw=1)
+        edge = {"transform": axes.get_yaxis_transform(), "clip_on": False, "in_layout": False}
         axes.plot(np.ones(missing.sum()), rows[missing], marker="x", color=RED, **edge, **dots)
         scale.mark(axes.xaxis, unit)
         name_ticks(axes.yaxis, names, _NAMED_ROWS if not many else 20)
@@ -75,7 +79,7 @@ def histogram(axes: Axes, values: Any, unit: str, counted: str = "samples") -> N
         bins = int(np.clip(2 * np.sqrt(finite.size), 9, 60))
         counts, edges = np.histogram(places, bins, (places[0] - margin, places[-1] + margin))
         axes.stairs(counts, edges, fill=True, color=BLUE, alpha=0.85)
-        axes.plot(places[-20:], 0 * places[-20:], "|", color=COLOURS[6], ms=9, clip_on=False)
+        axes.plot(places[-10:], np.zeros(10)[: len(places)], "|", color=COLOURS[6], ms=14)
         median = float(f"{np.median(finite):.3g}")
         axes.axvline(scale([median])[0], color=ORANGE, label=f"median {short(median)}")
         axes.legend(loc="best")
@@ -132,20 +136,26 @@ def curves(
     across = Scale(np.concatenate([numbers(x) for x, _ in lines.values()]), across_kind)
     up = Scale(np.concatenate([numbers(y) for _, y in lines.values()]), kind)
     names, handles = list(lines), []
-    many = len(names) > len(COLOURS)
+    pen: dict[str, Any]
+    many = len(names) > _LEGEND_ROWS
     for number in evenly(len(names), _MOST_LINES):
         x, y = (numbers(values) for values in lines[names[number]])
         order = np.argsort(x, kind="stable")[evenly(len(x), _MOST_POINTS)]
-        colour = colormaps["viridis"](number / (len(names) - 1)) if many else COLOURS[number]
+        if many:
+            pen = {"color": colormaps["viridis"](number / (len(names) - 1))}
+        else:
+            dashes, colour = divmod(number, len(COLOURS))
+            pen = {"color": COLOURS[colour], "linestyle": ("-", "--", ":")[dashes]}
         marker = "o" if len(x) <= (2 if many else 40) else ""
-        handles += axes.plot(across(x[order]), up(y[order]), color=colour, marker=marker, lw=1.3)
+        handles += axes.plot(across(x[order]), up(y[order]), marker=marker, lw=1.3, **pen)
     if many:
-        bar = axes.figure.colorbar(ScalarMappable(cmap="viridis"), ax=axes, aspect=30)
+        bar = _colour_bar(axes, ScalarMappable(cmap="viridis"))
         chosen = evenly(len(names), 6)
         bar.set_ticks(chosen / (len(names) - 1), labels=[label(names[n], 24) for n in chosen])
         bar.ax.invert_yaxis()
     elif any(names):
-        axes.legend(handles, [label(n, 24) for n in names], loc="upper left", bbox_to_anchor=(1, 1))
+        texts, spacing = [label(name, 26) for name in names], 0.5 if len(names) < 12 else 0.1
+        axes.legend(handles, texts, loc="upper left", bbox_to_anchor=(1, 1), labelspacing=spacing)
     across.mark(axes.xaxis, units[0])
     up.mark(axes.yaxis, units[1])
     left_out(axes, sum(int(np.isnan(numbers(y)).sum()) for _, y in lines.values()))
@@ -177,11 +187,15 @@ def heat(axes: Axes, table: pd.DataFrame, row: str, column: str, value: str, uni
     np.fmax.at(cells, places, numbers(table[value]))
     extent = (-0.5, len(column_names) - 0.5, len(row_names) - 0.5, -0.5)
     image = axes.imshow(cells, "Blues", aspect="auto", interpolation="nearest", extent=extent)
-    Scale([]).mark(axes.figure.colorbar(image, ax=axes, aspect=30).ax.yaxis, unit)
+    Scale([]).mark(_colour_bar(axes, image).ax.yaxis, unit)
     name_ticks(axes.yaxis, row_names, 12)
     name_ticks(axes.xaxis, column_names, 12, slanted=True)
     axes.set(xlabel=column, ylabel=row)
     axes.grid(False)
+
+
+def _colour_bar(axes: Axes, colours: ScalarMappable) -> Colorbar:
+    return axes.figure.colorbar(colours, cax=axes.inset_axes((1.02, 0, 0.025, 1)))
 
 
 def name_ticks(axis: Axis, names: Any, most: int, slanted: bool = False) -> None:
@@ -189,7 +203,12 @@ def name_ticks(axis: Axis, names: Any, most: int, slanted: bool = False) -> None
     places = evenly(len(names), most)
     texts = [label(names[place], 20 if slanted else 36) for place in places]
     crowded = slanted and max(map(len, texts)) * len(texts) > 48
-    axis.set_ticks(places, texts, size=8, **({"rotation": 30, "ha": "right"} if crowded else {}))
+    axis.set_ticks(
+        places,
+        texts,
+        size=8,
+        **({"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}),
+    )
 
 
 def evenly(count: int, most: int) -> np.ndarray:

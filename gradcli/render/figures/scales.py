@@ -22,7 +22,7 @@ def numbers(values: Any) -> np.ndarray:
 
 def short(value: float) -> str:
     """Such as 0.25, 1,000 or 1e-6."""
-    if value == 0 or 1e-3 <= abs(value) < 1e6:
+    if value == 0 or 1e-4 <= abs(value) < 1e6:
         return f"{value + 0.0:,.6g}"
     mantissa, exponent = f"{value:.4e}".split("e")
     return f"{float(mantissa):g}e{int(exponent)}"
