@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gradcli.layers.tract import TrAct
     from gradcli.loading.problem import Problem
     from gradcli.loading.recipes import load
+    from gradcli.reporting import report
     from gradcli.result import Result
     from gradcli.starting.project import init
     from gradcli.vectors import (
@@ -51,6 +52,7 @@ _HOMES = {
     "load": "loading.recipes",
     "normalize_buckets": "vectors",
     "quantize": "analyses.quantize",
+    "report": "reporting",
     "sample_grads": "analyses.sample_grads",
     "spectrum": "analyses.spectrum",
     "tract": "analyses.tract",
@@ -77,6 +79,7 @@ __all__ = [
     "load",
     "normalize_buckets",
     "quantize",
+    "report",
     "sample_grads",
     "spectrum",
     "tract",

@@ -2,5 +2,5 @@
 
 from importlib import import_module
 
-for _family in ("init", "gradients", "curvature", "quantization", "tract", "implicit"):
+for _family in ("init", "report", "gradients", "curvature", "quantization", "tract", "implicit"):
     import_module(f"{__name__}.{_family}")
