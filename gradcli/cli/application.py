@@ -13,7 +13,6 @@ import gradcli
 from gradcli.cli.options import ARGUMENTS_HELP, Shared
 
 app = typer.Typer(
-    add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     rich_markup_mode=None,

@@ -61,6 +61,7 @@ class Shared:
         str | None,
         Option(
             parser=_device,
+            autocompletion=lambda: ["auto", "cpu", "cuda"],
             metavar="auto|cpu|cuda|cuda:N",
             help="Where to compute; auto takes a GPU if there is one.",
         ),

@@ -17,15 +17,19 @@ def find_checkpoints(checkpoints: Checkpoints) -> dict[str, Path]:
 
     A label is the path from the deepest folder that holds them all, so no two are the same.
     """
-    patterns = list(checkpoints) if isinstance(checkpoints, Iterable) else [checkpoints]
-    patterns = [checkpoints] if isinstance(checkpoints, str) else patterns
+    if isinstance(checkpoints, str) or not isinstance(checkpoints, Iterable):
+        checkpoints = [checkpoints]
+    patterns = list(checkpoints)
     if not patterns or not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
         raise InputError(
-            f"checkpoints: got {checkpoints!r}. Give a pattern such as 'runs/*.pt', or paths."
+            f"checkpoints: got {patterns!r}. Give a pattern such as 'runs/*.pt', or paths."
         )
     paths = {path for pattern in patterns for path in _matches(os.fspath(pattern))}
     root = os.path.commonpath([path.parent for path in paths])
-    return {path.relative_to(root).as_posix(): path for path in sorted(paths, key=_natural)}
+    return {
+        os.fsencode(path.relative_to(root).as_posix()).decode(errors="backslashreplace"): path
+        for path in sorted(paths, key=_natural)
+    }
 
 
 def saved_files(save: str | os.PathLike[str], labels: Iterable[str]) -> dict[str, Path]:

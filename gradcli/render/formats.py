@@ -1,13 +1,12 @@
 """A table for other programs to read: every row, at full precision."""
 
-import csv
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
 from typing import IO, TYPE_CHECKING, Any
 
 from gradcli.errors import InputError
@@ -21,6 +20,7 @@ SUFFIXES = (".csv", ".tsv", ".json", ".xlsx", ".parquet")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _CHUNK_ROWS = 10_000
+_JSON = json.JSONEncoder(default=str)
 
 
 def check_suffix(path: Path) -> None:
@@ -37,14 +37,13 @@ def write_file(table: "pd.DataFrame", path: Path) -> None:
     format = path.suffix.lower().removeprefix(".")
     if format == "parquet":
         table.to_parquet(path, index=False)
-        return
-    if format == "xlsx":
+    elif format == "xlsx":
         from gradcli.render.spreadsheet import write_sheet
 
         write_sheet(table, path)
-        return
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        write_text(table, file, format)
+    else:
+        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            write_text(table, file, format)
 
 
 def write_text(table: "pd.DataFrame", file: IO[str], format: str) -> None:
@@ -58,38 +57,52 @@ def write_text(table: "pd.DataFrame", file: IO[str], format: str) -> None:
     file.writelines(f"{line}\n" for line in lines)
 
 
-def rows_of(table: "pd.DataFrame") -> Iterator[list[Any]]:
-    """Each row as Python values, with None for what is undefined."""
+def rows_of(
+    table: "pd.DataFrame", number: Callable[[Any], Any], other: Callable[[Any], Any]
+) -> Iterator[tuple[Any, ...]]:
+    """Each row, with `number` applied to a numeric column's finite values and `other` to the rest.
+
+    What is undefined reaches `other` as None.
+    """
     for start in range(0, len(table), _CHUNK_ROWS):
         chunk = table.iloc[start : start + _CHUNK_ROWS]
-        yield from chunk.astype(object).where(chunk.notna(), None).to_numpy().tolist()
+        yield from zip(*(_converted(column, number, other) for _, column in chunk.items()))
+
+
+def _converted(
+    column: "pd.Series", number: Callable[[Any], Any], other: Callable[[Any], Any]
+) -> Iterator[Any]:
+    if column.dtype.kind in "iuf" and not column.hasnans and column.abs().max() < math.inf:
+        return map(number, column.tolist())
+    return map(other, column.astype(object).where(column.notna(), None).tolist())
 
 
 def _delimited_lines(table: "pd.DataFrame", delimiter: str) -> Iterator[str]:
-    # `writerow` returns what `write` does. Its default line ending is kept, and cut off here,
-    # because before Python 3.13 it quotes a carriage return only if that ending holds one.
-    writer = csv.writer(SimpleNamespace(write=lambda line: line[:-2]), delimiter=delimiter)
-    yield writer.writerow(table.columns)
-    for row in rows_of(table):
-        yield writer.writerow(map(_spreadsheet_cell, row))
+    cell = partial(_delimited_cell, re.compile(f'["\r\n{delimiter}]'))
+    yield delimiter.join(map(cell, table.columns))
+    yield from map(delimiter.join, rows_of(table, repr, cell))
 
 
-def _spreadsheet_cell(value: Any) -> Any:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
-        return f"'{value}"
-    return value
+def _delimited_cell(special: re.Pattern[str], value: Any) -> str:
+    if value is None or isinstance(value, int | float):
+        return "" if value is None else str(value).lower()
+    text = str(value)
+    if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+        text = f"'{text}"
+    return '"{}"'.format(text.replace('"', '""')) if special.search(text) else text
 
 
 def _json_lines(table: "pd.DataFrame") -> Iterator[str]:
+    fields = ", ".join(f"{json.dumps(name).replace('%', '%%')}: %s" for name in table.columns)
+    inner, last, count = f"  {{{fields}}},", f"  {{{fields}}}", len(table)
     yield "["
-    for count, row in enumerate(rows_of(table), 1):
-        record = json.dumps(dict(zip(table.columns, map(_json_value, row))), default=str)
-        yield f"  {record}," if count < len(table) else f"  {record}"
+    for number, row in enumerate(rows_of(table, repr, _json_value), 1):
+        yield (inner if number < count else last) % row
     yield "]"
 
 
-def _json_value(value: Any) -> Any:
+def _json_value(value: Any) -> str:
+    if not isinstance(value, float):
+        return "null" if value is None else _JSON.encode(value)
     # JSON has no infinite number. Python's float() and JavaScript's Number() read these strings.
-    return json.dumps(value) if isinstance(value, float) and math.isinf(value) else value
+    return f'"{json.dumps(value)}"' if math.isinf(value) else str(value)

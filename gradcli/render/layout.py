@@ -1,7 +1,7 @@
 """Fitting a table's columns to a terminal's width, without ever cutting a value short."""
 
-import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from textwrap import indent
@@ -44,11 +44,15 @@ class Column:
 
 @dataclass
 class Layout:
-    """Columns, the spaces between them, and a sentence for each thing that was left out."""
+    """Columns, the spaces between them, and a sentence for each thing that was left out.
+
+    It is `whole` unless a column that varies was left out, or text was broken over lines.
+    """
 
     columns: list[Column]
     gap: int = 2
     remarks: list[str] = field(default_factory=list)
+    whole: bool = True
 
     @property
     def width(self) -> int:
@@ -96,19 +100,22 @@ def _narrowings(
     yield
     _drop_prefix(layout)
     yield
-    texts = [column for column in layout.columns if not column.numeric]
-    unfolded = [column.cells for column in texts]
-    for column in texts:
-        _fold(column, width // 2)
-    yield
+    layout.whole = False
+    texts = [c for c in layout.columns if not c.numeric and not c.name.endswith("trend")]
+    unfolded = [list(column.cells) for column in texts]
     spare = [c for c in layout.columns[1:] if c.numeric and c.name != keep]
     minor = [c for name in _MINOR for c in spare if c.name == name]
-    hidden = []
-    layout.remarks.append("")
+    if layout.width - sum(column.width + layout.gap for column in minor) > width:
+        for column in texts:
+            _fold(column, width // 2)
+        yield
+    hidden: list[str] = []
     for column in minor + [c for c in reversed(spare) if c not in minor]:
         layout.columns.remove(column)
+        if hidden:
+            layout.remarks.pop()
         hidden.append(column.name)
-        layout.remarks[-1] = f"No room for {', '.join(hidden)}; --format csv has them."
+        layout.remarks.append(f"No room for {', '.join(hidden)}; --format csv has them.")
         yield
     for column, original in zip(texts, unfolded):
         room = column.width - (layout.width - width)
@@ -138,12 +145,19 @@ def _drop_constants(layout: Layout, table: pd.DataFrame, keep: str | None) -> No
 
 
 def _drop_prefix(layout: Layout) -> None:
-    """Leave out the modules that all names start with, which tell none of them apart."""
+    """Leave out the modules that all or most names start with, which tell few of them apart."""
     for column in layout.columns:
-        prefix = os.path.commonprefix(column.cells).rpartition(".")[0]  # noqa: RUF071
-        if column.name == "name" and prefix:
-            column.cells = [cell.removeprefix(f"{prefix}.") for cell in column.cells]
-            layout.remarks.append(f"Each name starts with '{prefix}.'.")
+        if column.name != "name":
+            continue
+        names = column.cells
+        counts = Counter(name[: dot.end()] for name in names for dot in re.finditer(r"\.", name))
+        common = [prefix for prefix, count in counts.items() if 2 * count > len(names)]
+        if prefix := max(common, key=len, default=""):
+            every = counts[prefix] == len(names)
+            mark = "" if every else "…"
+            column.cells = [re.sub(f"^{re.escape(prefix)}", mark, name) for name in names]
+            subject = "Each name starts with" if every else "A leading … stands for"
+            layout.remarks.append(f"{subject} '{prefix}'.")
 
 
 def _fold(column: Column, width: int) -> None:

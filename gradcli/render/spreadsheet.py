@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -43,10 +43,9 @@ def write_sheet(table: pd.DataFrame, path: Path) -> None:
             sheet.write_string(0, place, str(name), bold)
         sheet.freeze_panes(1, 0)
         sheet.autofilter(0, 0, len(table), len(table.columns) - 1)
-        write = _cell_writer(sheet, book.add_format())
-        for number, row in enumerate(rows_of(table), 1):
-            for place, value in enumerate(row):
-                write(number, place, value)
+        sheet.add_write_handler(str, partial(_write_text, book.add_format()))
+        for number, row in enumerate(rows_of(table, _cell, _cell), 1):
+            sheet.write_row(number, 0, row)
         try:
             book.close()
         except FileCreateError as error:
@@ -54,23 +53,19 @@ def write_sheet(table: pd.DataFrame, path: Path) -> None:
     path.write_bytes(archive.getbuffer())
 
 
-def _cell_writer(sheet: Any, plain: Any) -> Callable[[int, int, Any], None]:
-    def write(row: int, place: int, value: Any) -> None:
-        kind = type(value)
-        if (kind is float and not math.isinf(value)) or (
-            kind is int and abs(value) < _LARGEST_EXACT
-        ):
-            sheet.write_number(row, place, value)
-        elif kind is bool:
-            sheet.write_boolean(row, place, value)
-        elif value is not None:
-            text = encodable(str(value))
-            if text.startswith("<r>") and text.endswith("</r>"):  # xlsxwriter takes it for XML
-                sheet.write_rich_string(row, place, text[:1], plain, text[1:])
-            else:
-                sheet.write_string(row, place, text)
+def _cell(value: Any) -> Any:
+    """A sheet has no infinity, and would round a long whole number, so these become text."""
+    if value is None or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, int) and abs(value) < _LARGEST_EXACT:
+        return value
+    return encodable(str(value))
 
-    return write
+
+def _write_text(plain: Any, sheet: Any, row: int, place: int, text: str, *_: Any) -> int:
+    if text.startswith("<r>") and text.endswith("</r>"):  # xlsxwriter would take it for XML
+        return sheet.write_rich_string(row, place, text[:1], plain, text[1:])
+    return sheet.write_string(row, place, text)
 
 
 def _longest(column: pd.Series) -> int:

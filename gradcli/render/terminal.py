@@ -5,48 +5,85 @@ import pandas as pd
 from rich import box
 from rich.table import Table
 
+from gradcli.render.cells import cells
 from gradcli.render.console import PlainConsole
-from gradcli.render.layout import fit
+from gradcli.render.findings import print_findings
+from gradcli.render.layout import Column, Layout, fit
+from gradcli.render.measures import floats, measure_of
+from gradcli.render.sections import Section, shortened
+from gradcli.render.sketches import bars, histogram, is_logarithmic, sparkline
+from gradcli.render.training import trend
 from gradcli.result import Result
 
-LONGEST_WHOLE = 40
-ROWS_WHEN_CUT = 20
+_SHORTEST_BAR, _LONGEST_BAR = 7, 20
+_MOST_BESIDE_BARS = 8  # columns
+_SKETCH_WIDTH = 40
 
 
 def print_table(result: Result, console: PlainConsole, cut: bool = True) -> None:
     """Print the table, and below it what was left out. With `cut`, a long one loses rows."""
-    rows, remarks = result.table, []
-    if cut and len(rows) > LONGEST_WHOLE:
-        rows, which = _rows_that_matter(rows, result.rank_by)
-        count = f"{len(rows)} of {len(result.table):,} rows"
-        remarks.append(f"{count}: {which}. For all, use --out FILE or --format csv.")
-    layout = fit(rows, console.width, keep=result.rank_by)
-    remarks += layout.remarks
+    table, measure = result.table, measure_of(result)
+    if result.analysis == "doctor":
+        print_findings(table, console)
+        return
+    checkpoints = table["checkpoint"].nunique() if "checkpoint" in table else 1
+    console.line()
+    if checkpoints > 1 and measure is not None:
+        for section in trend(result, measure, cut):
+            _print_section(section, console)
+        return
+    rows, remarks = shortened(table, result.rank_by) if cut else (table, [])
+    _print_section(Section(rows, "weight" if "weight" in rows else measure, remarks), console)
+    if len(rows) < len(table) and measure is not None:
+        _print_all_rows(table, measure, console)
 
+
+def _print_section(section: Section, console: PlainConsole) -> None:
+    layout = _laid_out(section, console.width)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0, width=layout.width)
     for column in layout.columns:
-        table.add_column(column.header, justify="right" if column.numeric else "left")
+        drawn = column.name.endswith(("trend", "bars"))
+        table.add_column(
+            column.header, justify="right" if column.numeric else "left", style="cyan" * drawn
+        )
     for row in zip(*(column.cells for column in layout.columns)):
         table.add_row(*row)
-    console.line()
     console.print(table, crop=False)
-    for remark in remarks:
+    for remark in [*section.remarks, *layout.remarks]:
         console.say(remark, style="dim")
     console.line()
 
 
-def _rows_that_matter(table: pd.DataFrame, rank_by: str | None) -> tuple[pd.DataFrame, str]:
-    """The rows to show, and a phrase that says which they are."""
-    if rank_by is None:
-        return table.head(ROWS_WHEN_CUT), "the first"
-    values = table[rank_by].to_numpy(dtype=float, na_value=np.nan)
-    faults = {f"{rank_by} is not finite": ~np.isfinite(values)}
-    if "reached" in table:
-        faults["reached is false"] = ~table["reached"].to_numpy()
-    keys = np.where(np.any(list(faults.values()), axis=0), -np.inf, -values)
-    chosen = np.argsort(keys, kind="stable")[:ROWS_WHEN_CUT]
-    which = f"those with the largest {rank_by}"
-    if found := [fault for fault, rows in faults.items() if rows.any()]:
-        which = f"those where {' or '.join(found)}, then {which}"
-    # The order of samples means little, but that of parameters follows the model.
-    return table.iloc[chosen if "sample" in table else np.sort(chosen)], which
+def _laid_out(section: Section, width: int) -> Layout:
+    """The rows with bars beside their measure, where there is room to spare for them."""
+    rows, measure = section.rows, section.measure
+    if measure is not None and len(rows) > 1 and not rows.columns[-1].endswith("trend"):
+        values = floats(rows[measure])
+        layout = fit(rows, width - _SHORTEST_BAR - 1, measure)
+        roomy = layout.whole and len(layout.columns) <= _MOST_BESIDE_BARS
+        if roomy and any(bars(values, 1)) and not (values < 0).any():
+            drawn = bars(values, min(width - layout.width - 1, _LONGEST_BAR))
+            place = [column.name for column in layout.columns].index(measure) + 1
+            header = "(log)" if is_logarithmic(values) else ""
+            layout.columns.insert(place, Column("bars", header, drawn, numeric=False))
+            return layout
+    return fit(rows, width, measure)
+
+
+def _print_all_rows(table: pd.DataFrame, measure: str, console: PlainConsole) -> None:
+    """Sketch a column of which only some rows were shown: by depth, or as a histogram."""
+    values, width = floats(table[measure]), max(min(_SKETCH_WIDTH, console.width - 24), 4)
+    if not np.isfinite(values).any():
+        return
+    if table.columns[0] == "name":
+        title, left, right = f"{measure} in the model's order", "first", "last"
+        sketch = sparkline(values, width)
+    else:
+        weights = floats(table["weight"]) if "weight" in table else None
+        sketch, *ends = histogram(values, width, weights)
+        title, (left, right) = f"Histogram of {measure}", (cells(pd.Series([e]))[0] for e in ends)
+    scale = ", on a log scale" if is_logarithmic(values) else ""
+    console.say(f"{title}, over all {len(table):,} rows{scale}:")
+    console.print(f"  {left} ", end="")
+    console.print(sketch, style="cyan", end="")
+    console.print(f" {right}\n")

@@ -69,6 +69,13 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
+def assert_refused(outcome, *mentions):
+    assert (outcome.code, outcome.out) == (2, ""), outcome.err
+    [message] = outcome.err.splitlines()
+    for mention in mentions:
+        assert mention in message
+
+
 def write_model(statement):
     """Put a model in the working directory whose forward pass starts with `statement`."""
     Path("model.py").write_text(MODEL.format(statement=statement))

@@ -6,16 +6,9 @@ import torch
 
 import gradcli
 from gradcli.render import formats
-from tests.cli.conftest import write_model
+from tests.cli.conftest import assert_refused, write_model
 
 pytestmark = pytest.mark.usefixtures("project")
-
-
-def assert_refused(outcome, *mentions):
-    assert (outcome.code, outcome.out) == (2, ""), outcome.err
-    [message] = outcome.err.splitlines()
-    for mention in mentions:
-        assert mention in message
 
 
 @pytest.mark.parametrize(
