@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradcli.analyses.buckets import buckets
     from gradcli.analyses.check import check
+    from gradcli.analyses.doctor import doctor
     from gradcli.analyses.grads import grads
     from gradcli.analyses.hessian_diag import hessian_diag
     from gradcli.analyses.implicit import implicit
@@ -43,6 +44,7 @@ _HOMES = {
     "assign_gradients": "vectors",
     "buckets": "analyses.buckets",
     "check": "analyses.check",
+    "doctor": "analyses.doctor",
     "flatten_gradients": "vectors",
     "grads": "analyses.grads",
     "hessian_diag": "analyses.hessian_diag",
@@ -70,6 +72,7 @@ __all__ = [
     "assign_gradients",
     "buckets",
     "check",
+    "doctor",
     "flatten_gradients",
     "grads",
     "hessian_diag",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Unpack
 
+from gradcli.analyses.doctor import doctor
 from gradcli.analyses.grads import grads
 from gradcli.analyses.hessian_diag import hessian_diag
 from gradcli.analyses.jacobian import jacobian
@@ -15,6 +16,7 @@ from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 
 _ANALYSES: dict[str, Callable[..., Result]] = {
+    "doctor": doctor,
     "grads": partial(grads, by="layer"),
     "sample-grads": sample_grads,
     "variance": partial(variance, by="layer"),

@@ -2,5 +2,14 @@
 
 from importlib import import_module
 
-for _family in ("init", "report", "gradients", "curvature", "quantization", "tract", "implicit"):
+for _family in (
+    "init",
+    "doctor",
+    "report",
+    "gradients",
+    "curvature",
+    "quantization",
+    "tract",
+    "implicit",
+):
     import_module(f"{__name__}.{_family}")

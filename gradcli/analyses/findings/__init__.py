@@ -1,0 +1,1 @@
+"""The checks behind `doctor`, each of which takes evidence to findings."""
