@@ -16,8 +16,8 @@ Preview = np.ndarray | str | dict[str, float]
 _MOST_VALUES = 6
 _MOST_IDS = 60
 _LEAST_SIDE = 6
-# In pictures a pixel resembles the one below it. Unrelated columns of a table are near zero.
-_PICTURE_CORRELATION = 0.3
+# Of `_likeness`, which is near zero for the columns of a table.
+_PICTURE_CORRELATION = 0.2
 
 
 def previews(
@@ -35,8 +35,9 @@ def previews(
         if isinstance(own, str):
             shown[position] = own
             continue
-        alike = [x for x in inputs.values() if not isinstance(x, str) and x.shape == own.shape]
-        shown[position] = _numeric(own, np.stack(alike), samples.features)
+        usual = (inputs[at] for at in typical if at != position)
+        alike = [x for x in usual if not isinstance(x, str) and x.shape == own.shape]
+        shown[position] = _numeric(own, alike, samples.features)
     return shown
 
 
@@ -54,11 +55,11 @@ def _main_input(samples: Samples, position: int, seed: int) -> np.ndarray | str:
     )
 
 
-def _numeric(own: np.ndarray, alike: np.ndarray, names: Sequence[str] | None) -> Preview:
+def _numeric(own: np.ndarray, alike: list[np.ndarray], names: Sequence[str] | None) -> Preview:
     if own.ndim == 1 and own.dtype.kind == "i":
         more = " …" if len(own) > _MOST_IDS else ""
         return " ".join(map(str, own[:_MOST_IDS].tolist())) + more
-    stack = np.concatenate([own[None], alike]).astype(float)
+    stack = np.stack([own, *alike]).astype(float)
     finite = np.nan_to_num(stack, nan=0, posinf=0, neginf=0)
     finite /= np.abs(finite).max() or 1  # so that no square overflows
     pictures = _as_pictures(finite)
@@ -85,15 +86,18 @@ def _as_pictures(stack: np.ndarray) -> np.ndarray | None:
 
 
 def _likeness(pictures: np.ndarray) -> float:
-    """The correlation of each pixel with the one below it, about their means over the samples."""
-    centred = pictures - pictures.mean(0)
-    upper, lower = centred[:, :-1], centred[:, 1:]
-    return float((upper * lower).sum() / (np.square(centred).sum() or 1))
+    """How much more a pixel correlates with the one below it than with one half a picture away."""
+    centred = (pictures - np.median(pictures, 0)).reshape(len(pictures), pictures.shape[1], -1)
+    centred /= np.maximum(np.linalg.norm(centred, axis=(1, 2), keepdims=True), 1e-300)
+    near, far = (np.roll(centred, rows, 1) for rows in (1, centred.shape[1] // 2))
+    return float((centred * (near - far)).sum() / len(centred))
 
 
 def _pixels(pictures: np.ndarray) -> np.ndarray:
-    """The first picture. Stretching each channel over its range in all undoes a normalisation."""
-    low, high = pictures.min((0, 1, 2)), pictures.max((0, 1, 2))
+    """The first picture. Stretching each channel over its usual range undoes a normalisation."""
+    lows, highs = pictures.min((1, 2)), pictures.max((1, 2))
+    low = np.minimum(lows[0], np.quantile(lows, 0.1, 0))
+    high = np.maximum(highs[0], np.quantile(highs, 0.9, 0))
     pixels = (255 * (pictures[0] - low) / np.where(high > low, high - low, 1)).round()
     return pixels.astype(np.uint8) if pixels.shape[2] == 3 else pixels[..., 0].astype(np.uint8)
 

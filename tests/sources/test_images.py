@@ -83,3 +83,27 @@ def test_a_bad_image_is_named_when_it_is_read(images, second, message):
 def test_images_outside_class_folders(images):
     with pytest.raises(InputError, match="one subfolder per class"):
         images({"a.png": grey()})
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "gif", "bmp", "tif", "webp", "ppm"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_truncated_image_is_named_wherever_it_is_cut(images, tmp_path, suffix):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8))
+    problem = images({"a/a.png": image, f"a/b.{suffix}": image})
+    file = tmp_path / "data.images" / "a" / f"b.{suffix}"
+    content = file.read_bytes()
+    for length in (0, 3, 11, 20, 40, 100, len(content) // 2, len(content) * 4 // 5):
+        file.write_bytes(content[:length])
+        with pytest.raises(InputError, match=rf"b\.{suffix}: cannot be decoded"):
+            whole(problem)
+
+
+def test_threads_and_kept_images_change_no_pixel(images, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr("gradcli.loading.sources.images._KEPT_BYTES", 2 * 3 * 130 * 130)
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 130, 130, 3), np.uint8)
+    problem = images({f"a/{n}.png": Image.fromarray(image) for n, image in enumerate(pixels)})
+    for positions in ([0, 1, 2, 3, 4], [4, 2, 2, 0], [3, 4, 1, 2], [2]):
+        expected = pixels[positions].transpose(0, 3, 1, 2) / 255
+        assert np.array_equal(whole(problem, positions).args[0], expected)
+    assert len(problem.samples._kept) == 2

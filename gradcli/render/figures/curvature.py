@@ -25,13 +25,13 @@ def hessian_diag(table: pd.DataFrame) -> list[Panel | Trend]:
             ["name"],
         ),
         profile(
-            "Curvature",
+            "Curvature per weight",
             "The loss bends most sharply along the layers furthest right, so they limit the step "
             "size; an estimate has a bar of two standard errors.",
             table["name"],
             trace,
             "mean of the diagonal",
-            (trace - 2 * error, trace + 2 * error),
+            (trace - 2 * error, trace + 2 * error) if (error > 0).any() else None,
         ),
     ]
     if (shares := table["negative_fraction"]).gt(0).any():

@@ -110,17 +110,17 @@ def cloud(
         axes.scatter(*shown.T, size, BLUE, alpha=shade, lw=0, rasterized=len(shown) > 300)
     if names is not None:
         highest = rows[np.argsort(-points[rows, 1], kind="stable")[:3]]
-        for row, offset in zip(highest, ((-12, 6), (14, -10), (-26, -8))):
+        for place, row in enumerate(highest[np.argsort(points[highest, 0])]):
             axes.annotate(
                 label(np.asarray(names)[row], 12),
                 tuple(points[row]),
-                offset,
+                (22 * (place - 1), 20 if place == 1 else 10),
                 textcoords="offset points",
                 size=8,
-                ha="right" if offset[0] < 0 else "left",
+                ha="center",
                 arrowprops={"arrowstyle": "-", "color": GREY, "lw": 0.6, "shrinkA": 0},
             )
-        axes.margins(0.08)
+        axes.margins(0.1, 0.16)
     across.mark(axes.xaxis, units[0])
     up.mark(axes.yaxis, units[1])
 

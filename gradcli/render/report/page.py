@@ -18,7 +18,7 @@ from gradcli.result import Result
 FINDING_COLUMNS = ["severity", "check", "where", "value", "advice"]
 
 _SECTIONS = {
-    "Gradient flow": ("grads",),
+    "Layers": ("grads",),
     "Samples": ("sample-grads",),
     "Signal and noise": ("variance", "snr", "noise-scale"),
     "Curvature": ("hessian-diag",),
