@@ -13,7 +13,7 @@ T = TypeVar("T")
 def at_each_checkpoint(
     work: Callable[[Problem, Options], T], problem: Problem, options: Options
 ) -> dict[str, T]:
-    """What `work` gives at each checkpoint, by label. Without checkpoints, the one label is empty."""
+    """What `work` gives at each checkpoint, by label. With none, the one label is empty."""
     options = options.copy()
     inherited = problem.settings.checkpoints if isinstance(problem, Problem) else None
     checkpoints = options.pop("checkpoints", inherited)

@@ -65,12 +65,15 @@ def _traced(engine: Engine, positions: list[int], what: str) -> tuple[str, str]:
     layer, arrived = next(((name or ROOT, given) for name, given, out in calls if out), ("", False))
     if what == "input":
         return layer or "input", "Fill in the missing values, or drop these samples."
-    state = [*session.model.named_parameters(), *session.model.named_buffers()]
-    broken = [name for name, tensor in state if _is_bad(tensor)]
-    if broken:
-        first = [name for name in broken if layer == ROOT or name.startswith(f"{layer}.")] or broken
-        return group_of(first[0], "layer"), (
-            f"The weights hold NaN or infinity: {listing(list(dict.fromkeys(first + broken)), 3)}. "
+    own = (
+        session.model.get_submodule(layer).state_dict(prefix=f"{layer}.")
+        if layer not in ("", ROOT)
+        else {}
+    )
+    state = {**own, **dict(session.model.named_parameters())}
+    if broken := [name for name, tensor in state.items() if _is_bad(tensor)]:
+        return group_of(broken[0], "layer"), (
+            f"The weights hold NaN or infinity: {listing(broken, 3)}. "
             "Go back to an earlier checkpoint, and lower the learning rate or clip the gradient."
         )
     if not layer:
