@@ -1,4 +1,5 @@
 # A CNN on 1,797 handwritten digits. Try: gradcli sample-grads recipes/digits_cnn.yaml --top 10
+# Data: E. Alpaydin and C. Kaynak (1998), UCI Machine Learning Repository, CC BY 4.0.
 model:
   factory: ../sample_models/digits.py:CNN
   checkpoint: ../sample_models/checkpoints/digits_cnn.safetensors

@@ -1,5 +1,6 @@
 # An equilibrium model on 1,797 handwritten digits. Try: gradcli implicit recipes/digits_deq.yaml
 # Paths are relative to this file.
+# Data: E. Alpaydin and C. Kaynak (1998), UCI Machine Learning Repository, CC BY 4.0.
 model:
   factory: ../sample_models/digits.py:DEQ
   checkpoint: ../sample_models/checkpoints/digits_deq.safetensors

@@ -1,5 +1,6 @@
 # A small MLP on 1,797 handwritten digits. Try: gradcli variance recipes/digits_mlp.yaml
 # Paths are relative to this file.
+# Data: E. Alpaydin and C. Kaynak (1998), UCI Machine Learning Repository, CC BY 4.0.
 model:
   factory: ../sample_models/digits.py:MLP   # a function or an nn.Module class
   args: {hidden: 64}

@@ -50,12 +50,7 @@ def load_checkpoint(model: nn.Module, path: Path, trust_pickle: bool) -> list[st
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module
     own = model.state_dict(keep_vars=True)
-    optional = {name for name, _ in model.named_buffers(remove_duplicate=False)} - own.keys()
-    readings = [
-        _reading(entry, prefix, stored, own, optional)
-        for entry, stored in _state_dicts(read_tensors(path, trust_pickle))
-        for prefix in _prefixes(stored, own)
-    ]
+    readings = _readings(model, read_tensors(path, trust_pickle))
     if not readings:
         raise InputError(f"{path}: it holds no state dict. Save model.state_dict().")
     best = min(
@@ -85,6 +80,17 @@ def load_checkpoint(model: nn.Module, path: Path, trust_pickle: bool) -> list[st
     return notes
 
 
+def count_misfits(model: nn.Module, held: Any) -> int:
+    """How many keys are missing, left over or of another shape, given what a checkpoint holds."""
+    return min((reading.faults for reading in _readings(model, held)), default=0)
+
+
+def stored_sizes(held: Any) -> set[int]:
+    """The length of every axis of every weight among what a checkpoint holds."""
+    values = [value for _, stored in _state_dicts(held) for value in stored.values()]
+    return {size for value in values if isinstance(value, Tensor) for size in value.shape}
+
+
 def mismatch(
     path: Path | str, missing: list[str], unexpected: list[str], reshaped: list[str]
 ) -> InputError:
@@ -95,6 +101,16 @@ def mismatch(
         f"{path}: the weights do not fit the model. {details} "
         "Build the model with the `args` that it was trained with."
     )
+
+
+def _readings(model: nn.Module, held: Any) -> list[_Reading]:
+    own = model.state_dict(keep_vars=True)
+    optional = {name for name, _ in model.named_buffers(remove_duplicate=False)} - own.keys()
+    return [
+        _reading(entry, prefix, stored, own, optional)
+        for entry, stored in _state_dicts(held)
+        for prefix in _prefixes(stored, own)
+    ]
 
 
 def _plain(key: str) -> str:

@@ -7,11 +7,11 @@ from gradcli.errors import InputError
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import `module`, or name the command that installs `extra` (hf, vision or parquet)."""
+    """Import `module`, or name the command that installs `extra` (hf or vision)."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
             f"This recipe needs {error.name or module}, which is not installed. "
-            f'Run pip install ".[{extra}]" in the gradcli checkout.'
+            f'Install gradcli with its {extra} extra: in a checkout, pip install ".[{extra}]".'
         ) from None

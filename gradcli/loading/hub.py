@@ -1,6 +1,5 @@
 """transformers and PEFT: quiet loading, with their failures as short messages."""
 
-import pickle
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -47,6 +46,10 @@ _DOWNLOAD_KEYS = (
 
 def download_options(args: Mapping[str, Any]) -> dict[str, Any]:
     """The `args` that say where a model's files are, which its config and tokenizer need too."""
+    if not isinstance(trusted := args.get("trust_remote_code", False), bool):
+        raise InputError(  # the text `no` would count as true
+            f"model.args.trust_remote_code: expected true or false, got {trusted!r}."
+        )
     return {"trust_remote_code": False} | {key: args[key] for key in _DOWNLOAD_KEYS if key in args}
 
 
@@ -74,6 +77,11 @@ def adapter_config(adapter: str) -> Any:
         return peft.PeftConfig.from_pretrained(adapter)
 
 
+def load_config(name: str, args: Mapping[str, Any]) -> Any:
+    with _loading("model.hf", name) as transformers:
+        return transformers.AutoConfig.from_pretrained(name, **download_options(args))
+
+
 def task_of(core: nn.Module) -> str | None:
     """The task of a model's class, or of a class that it derives from."""
     return _task_of_classes([kind.__name__ for kind in type(core).mro()])
@@ -89,8 +97,7 @@ def chosen_task(task: str | None, name: str, adapter: str | None, args: Mapping[
     adapted = "" if adapter is None else adapter_config(adapter).task_type or ""
     if adapted.lower() in _SPELLINGS:
         return _SPELLINGS[adapted.lower()]
-    with _loading("model.hf", name) as transformers:
-        config = transformers.AutoConfig.from_pretrained(name, **download_options(args))
+    config = load_config(name, args)
     classes = config.architectures or []
     found = _task_of_classes(classes)
     if found is None and all(kind.endswith(("Model", "PreTraining")) for kind in classes):
@@ -179,12 +186,13 @@ def failures(place: str, name: str, args: Mapping[str, Any]) -> Iterator[None]:
     """Word what a library raises while it fetches and builds `name` as an `InputError`."""
     try:
         yield
-    except pickle.UnpicklingError:
+    except InputError:
+        raise
+    except SafetensorError as error:
         raise InputError(
-            f"{place}: the weights of {name} are a pickle that can run code. "
-            "Save them as safetensors, or pass --trust-pickle if you trust them."
+            f"{place}: the weights of {name} are damaged ({error}). Save or copy them again."
         ) from None
-    except (OSError, ValueError, RuntimeError, TypeError, SafetensorError, Warning) as error:
+    except (OSError, ValueError, RuntimeError, TypeError, Warning) as error:
         key = rejected_argument(error, args) if isinstance(error, TypeError) else None
         if key is not None:
             raise InputError(f"model.args.{key}: {name} has no such argument. Remove it.") from None

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradcli.errors import InputError, suggestion
-from gradcli.loading import hub
+from gradcli.loading import hub, pickles
 from gradcli.loading.calls import check_arguments
 from gradcli.loading.checkpoints import load_checkpoint
 from gradcli.loading.extras import require
@@ -117,11 +117,12 @@ def from_hub(
         name = hub.adapter_config(name).base_model_name_or_path
         weights = weights if weights == folder else name
     task = hub.chosen_task(task, weights, adapter, args)
-    module, fresh = hub.load_model(
-        weights, task, args, dtype, trust_pickle, strict=weights == folder
-    )
-    if adapter is not None:
-        module, fresh = hub.with_adapter(module, adapter, fresh)
+    with pickles.governed(trust_pickle):
+        module, fresh = hub.load_model(
+            weights, task, args, dtype, trust_pickle, strict=weights == folder
+        )
+        if adapter is not None:
+            module, fresh = hub.with_adapter(module, adapter, fresh)
     if checkpoint is not None and folder is None:
         notes = load_checkpoint(module, checkpoint, trust_pickle)
     else:
@@ -146,7 +147,11 @@ def from_timm(
         nearest = suggestion(name.partition(".")[0], timm.list_models())
         raise InputError(f"model.timm: timm has no model {name!r}. {nearest}")
     options = {"pretrained": checkpoint is None} | args
-    with hub.failures("model.timm", name, args), hub.no_download_bars():
+    with (
+        hub.failures("model.timm", name, args),
+        hub.no_download_bars(),
+        pickles.governed(trust_pickle),
+    ):
         module = timm.create_model(name, **options)
     config = module.pretrained_cfg
     new_head = module.num_classes not in (0, config.get("num_classes"))

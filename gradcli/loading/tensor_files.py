@@ -3,18 +3,17 @@
 import argparse
 import datetime
 import pickle
-import re
 import types
 import zipfile
-from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors.torch
 import torch
 
-from gradcli.errors import InputError, listing
+from gradcli.errors import InputError
+from gradcli.loading import pickles
 from gradcli.loading.items import as_tensor, mapped
 
 
@@ -38,6 +37,13 @@ def read_tensors(path: Path, trust_pickle: bool) -> Any:
     try:
         if path.suffix.lower() == ".safetensors" or head[8:10] == b'{"':
             return safetensors.torch.load_file(path, device="cpu")
+        if head.startswith(np.lib.format.MAGIC_PREFIX):
+            with path.open("rb") as file:
+                _read_array(path, file, trust_pickle)
+            raise InputError(
+                f"{path}: a .npy file holds one array, with no name. Save named arrays, as with "
+                "numpy.savez(file, x=inputs, y=targets)."
+            )
         reader = _read_npz if path.suffix.lower() == ".npz" else _read_torch
         return mapped(_finished, reader(path, trust_pickle))
     except (InputError, MemoryError):
@@ -48,21 +54,27 @@ def read_tensors(path: Path, trust_pickle: bool) -> Any:
             "Make that code importable, or save plain tensors such as model.state_dict()."
         ) from None
     except Exception as error:  # a damaged file fails in each of the readers in many ways
-        cause = "it is empty" if not head else type(error).__name__
-        raise InputError(
-            f"{path}: this is damaged, or not a torch.save, .npz or .safetensors file ({cause}). "
-            "Save or copy it again."
-        ) from None
+        raise pickles.damaged(path, type(error).__name__ if head else "it is empty") from None
 
 
 def _read_npz(path: Path, trust_pickle: bool) -> dict[str, Any]:
-    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=trust_pickle) as archive:
-        try:
-            return dict(archive)
-        except ValueError as error:
-            if "allow_pickle" in str(error):
-                raise _refusal(path, "arrays of Python objects") from None
+    arrays = {}
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            if name.endswith(".npy"):
+                with archive.open(name) as member:
+                    arrays[name.removesuffix(".npy")] = _read_array(path, member, trust_pickle)
+    return arrays
+
+
+def _read_array(path: Path, stream: IO[bytes], trust_pickle: bool) -> np.ndarray:
+    try:
+        return np.lib.format.read_array(stream, allow_pickle=trust_pickle)
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
             raise
+        stream.seek(0)
+        raise pickles.object_array(path, stream) from None
 
 
 def _read_torch(path: Path, trust_pickle: bool) -> Any:
@@ -71,25 +83,13 @@ def _read_torch(path: Path, trust_pickle: bool) -> Any:
         if not trust_pickle and zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                    raise _refusal(path, "a TorchScript program")
+                    raise pickles.refusal(path, "a TorchScript program")
         try:
             return torch.load(file, map_location="cpu", weights_only=not trust_pickle)
         except pickle.UnpicklingError as error:
-            blocked = re.findall(r"GLOBAL ([\w.]+)", str(error))[:1]
-            with suppress(Exception):  # only an archive's whole pickle can be listed
-                blocked = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-            file.seek(0)
-            pickled = file.read(1) == pickle.PROTO or zipfile.is_zipfile(path)
-            if trust_pickle or not pickled:
+            if trust_pickle:
                 raise
-            raise _refusal(path, listing(blocked) or "a pickle that cannot be checked") from None
-
-
-def _refusal(path: Path, contents: str) -> InputError:
-    return InputError(
-        f"{path}: it holds {contents}, and loading that can run code. Save plain tensors such as "
-        "model.state_dict(), or pass --trust-pickle if you trust the file."
-    )
+            raise pickles.unloadable(path, error, [name for _, name in _HARMLESS]) from None
 
 
 class _Inert:

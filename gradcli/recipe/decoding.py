@@ -1,8 +1,14 @@
-"""The text of a user's file."""
+"""The place and the text of a user's file."""
 
+import os
 from pathlib import Path
 
 from gradcli.errors import InputError
+
+
+def user_path(given: str | Path) -> Path:
+    """`given` with `~` expanded. Unlike `Path.expanduser`, this takes `~notes.csv` as a name."""
+    return Path(os.path.expanduser(given))
 
 
 def read_text(path: Path, encoding: str, remedy: str, most: int = -1) -> str:

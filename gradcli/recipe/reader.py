@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 
 from gradcli.errors import InputError, suggestion
+from gradcli.recipe.decoding import user_path
 from gradcli.recipe.document import Document, Key
 from gradcli.recipe.references import Reference
 from gradcli.recipe.schema import (
@@ -30,7 +31,7 @@ Overrides = Sequence[str | Mapping[str, Any]]
 
 def read_recipe(path: str | Path, overrides: Overrides = ()) -> Recipe:
     """Read and check a recipe, and check that the files it names exist."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     if not os.path.exists(path):
         raise InputError(
             f"{path}: no such recipe. Give the path of a recipe file, or write one with "

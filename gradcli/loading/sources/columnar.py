@@ -96,6 +96,8 @@ def _matches(raw: bytes, pattern: str) -> bool:
 
 
 def _with_lines(table: pa.Table, raw: bytes, first: int) -> Parsed | None:
+    if raw.count(b"\n") == len(table):
+        return table, np.arange(first, first + len(table))
     ends = np.flatnonzero(np.frombuffer(raw, np.uint8) == ord("\n"))
     lines = first + np.flatnonzero(np.diff(ends, prepend=-1) > 1)
     return (table, lines) if len(lines) == len(table) else None

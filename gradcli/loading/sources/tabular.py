@@ -17,7 +17,7 @@ from gradcli.loading.sources.table import Cells, Table
 from gradcli.loading.sources.tensors import RowSamples
 from gradcli.loading.sources.text import Texts, labelled_texts, paired_texts, unlabelled_texts
 
-_FORMATS: dict[str, Callable[[Request], Table]] = {
+FORMATS: dict[str, Callable[[Request], Table]] = {
     "csv": DelimitedTable,
     "jsonl": JsonLinesTable,
     "parquet": ParquetTable,
@@ -26,7 +26,7 @@ _FORMATS: dict[str, Callable[[Request], Table]] = {
 
 def read_table(request: Request) -> Samples:
     data = request.data
-    table = _FORMATS[data.source](request)
+    table = FORMATS[data.source](request)
     targets = [table.find(name, "target") for name in data.target or ()]
     text = table.find(data.text_column, "text_column") if data.text_column else None
     named = _named_features(table, data.features or [], targets)

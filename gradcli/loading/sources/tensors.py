@@ -1,6 +1,7 @@
 """Samples that are rows of tensors in memory, and the files that hold such tensors."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,10 +29,9 @@ class RowSamples(AnnotatedSamples):
         return self._rows.collate(items)
 
 
-def read_tensor_file(request: Request) -> Samples:
+def named_tensors(path: Path, trust_pickle: bool) -> dict[str, Any]:
     """A file of named tensors, or a saved pair `(x, y)`."""
-    data, path = request.data, request.path
-    held = read_tensors(path, request.trust_pickle)
+    held = read_tensors(path, trust_pickle)
     if isinstance(held, list | tuple) and len(held) == 2:
         held = dict(zip("xy", held))
     if not isinstance(held, Mapping):
@@ -39,10 +39,16 @@ def read_tensor_file(request: Request) -> Samples:
             f"{path}: this holds a {type(held).__name__}, not named tensors. "
             'Save {"x": inputs, "y": targets}.'
         )
+    return {str(name): value for name, value in held.items()}
+
+
+def read_tensor_file(request: Request) -> Samples:
+    data, path = request.data, request.path
+    held = named_tensors(path, request.trust_pickle)
 
     def tensor(name: str, key: str) -> torch.Tensor:
         if name not in held:
-            remedy = suggestion(name, map(str, held))
+            remedy = suggestion(name, held)
             raise InputError(f"{path}: nothing is named {name!r} (data.{key}). {remedy}")
         if not isinstance(held[name], torch.Tensor) or held[name].ndim == 0:
             raise InputError(
