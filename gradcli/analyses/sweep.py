@@ -74,9 +74,9 @@ def each_checkpoint(
     for path in list(paths.values())[1:]:
         _try_early(problem, path)
     for label, path in paths.items():
-        with _weights(problem, path) as (model, notes):
-            view = copy.copy(problem)
-            view.model, view.weight_notes = model, []
+        view = copy.copy(problem)
+        with _weights(problem, path) as (view.model, notes):
+            view.weight_notes = []
             view.notes = [
                 *(note.replace(f"{path.name}: ", "Checkpoint: ", 1) for note in notes),
                 *(note for note in problem.notes if note not in problem.weight_notes),
@@ -88,6 +88,7 @@ def each_checkpoint(
                 progress=progress and partial(_staged, progress, label),
             )
             yield label, view
+        view.model = problem.model  # a rebuilt model is freed before the next one loads
 
 
 def joined(results: Mapping[str, Result]) -> Result:
@@ -133,6 +134,7 @@ def _weights(problem: Problem, path: Path) -> Iterator[tuple[nn.Module, list[str
     """A model with the weights in `path`, and the notes on loading them."""
     if problem.rebuild is not None and saved_folder(path):
         with randomness.preserved():
+            randomness.reseed(problem.settings.seed, 0)
             loaded = problem.rebuild(path)
         yield loaded.module, loaded.notes
         return

@@ -11,6 +11,7 @@ from typer import Argument, BadParameter, Option
 from gradcli.errors import InputError
 
 DEFAULT_RECIPE = Path("recipe.yaml")
+_WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 _OF_THE_COMMAND_LINE = ("first", "overrides", "format", "out", "plot", "quiet")
 ARGUMENTS_HELP = (
     f"RECIPE is {DEFAULT_RECIPE} if left out. KEY=VALUE overrides one of its keys, as in "
@@ -134,7 +135,7 @@ class Shared:
 
     def _is_like_checkpoint(self, word: str) -> bool:
         suffixes = {Path(name).suffix for name in self.checkpoints or [] if os.path.isfile(name)}
-        return os.path.isdir(word) or Path(word).suffix in suffixes
+        return os.path.isdir(word) or Path(word).suffix in {*suffixes, *_WEIGHT_SUFFIXES}
 
     def settings(self) -> dict[str, Any]:
         """The options that the user gave, of those that `gradcli.load` takes."""

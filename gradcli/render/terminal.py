@@ -23,7 +23,7 @@ _SKETCH_WIDTH = 40
 def print_table(result: Result, console: PlainConsole, cut: bool = True) -> None:
     """Print the table, and below it what was left out. With `cut`, a long one loses rows."""
     table, measure = result.table, measure_of(result)
-    if result.analysis == "doctor":
+    if "severity" in table:
         print_findings(table, console)
         return
     checkpoints = table["checkpoint"].nunique() if "checkpoint" in table else 1

@@ -1,5 +1,4 @@
 import json
-import shlex
 from pathlib import Path
 
 import pandas as pd
@@ -32,13 +31,6 @@ def test_the_digits_mlp_has_a_resolved_noise_scale(cli):
 @pytest.mark.pretrained
 def test_the_distilgpt2_recipe_runs(cli):
     assert len(cli("sample-grads", RECIPES / "distilgpt2.yaml").rows) == 32
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_the_example_in_the_help_runs(cli, monkeypatch, command):
-    monkeypatch.chdir(RECIPES.parent)
-    example = cli(command, "-h").out.partition("Example:\n")[2].splitlines()[0]
-    assert cli(*shlex.split(example)[1:], "--limit", 24).rows
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,13 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from gradcli.render.cells import cells
 from gradcli.render.console import PlainConsole
+from gradcli.render.sketches import bars, histogram, sparkline
 from gradcli.render.terminal import print_table
 from gradcli.result import Result
 
@@ -17,16 +20,16 @@ GPT = ["transformer.h.10.attn.c_attn.weight", "transformer.h.11.attn.c_attn.weig
 LORA = ["head.bias", "base_model.model.encoder.layers.0.attention.self.query.lora_A.default.weight"]
 
 
-def shown(table, width=80, rank_by=None, cut=True):
+def shown(table, width=80, rank_by=None, cut=True, analysis=""):
     console = PlainConsole(io.StringIO())
     console.width = width
-    print_table(Result(table, rank_by=rank_by), console, cut)
+    print_table(Result(table, rank_by=rank_by, analysis=analysis), console, cut)
     return console.file.getvalue()
 
 
 def body(text):
     """The lines between the rule and the remarks, which are sentences."""
-    lines = text.rpartition("─\n")[2].splitlines()
+    lines = text.rpartition("─\n")[2].partition("\n\n")[0].splitlines()
     return [line for line in lines if line and not re.search(r" [a-z]+ .*\.$", line)]
 
 
@@ -133,3 +136,87 @@ def test_colour_needs_a_real_terminal(monkeypatch, terminal, variable, coloured)
     file.isatty = lambda: terminal
     PlainConsole(file).say("note", style="yellow")
     assert ("\x1b[" in file.getvalue()) == coloured
+
+
+def test_bars_are_in_proportion_and_stand_beside_their_column():
+    table = pd.DataFrame({"name": list("abc"), "grad_norm": [2.0, 0.5, math.nan], "numel": 1})
+    lines = body(shown(table, analysis="grads"))
+    assert [line.count("█") for line in lines] == [20, 5, 0]
+    assert lines[1].split() == ["b", "0.50", "█████", "1"]
+
+
+def test_values_that_span_decades_get_a_log_scale():
+    table = pd.DataFrame({"name": list("abcd"), "grad_norm": [1e-12, 1e-6, 1, 0]})
+    text = shown(table, analysis="grads")
+    assert "(log)" in text
+    assert [line.count("█") for line in body(text)] == [0, 10, 20, 0]
+
+
+def test_a_histogram_counts_every_finite_value():
+    values = np.array([0.0] * 7 + [2.5] * 3 + [4, math.inf, math.nan])
+    assert histogram(values, 4) == ("█ ▄▂", 0, 4)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.floats(width=32), min_size=1, max_size=30))
+def test_sketches_take_any_numbers(numbers):
+    values = np.array(numbers)
+    line = sparkline(values, 30)
+    assert [mark != "?" for mark in line] == np.isfinite(values).tolist()
+    ranked = [mark for _, mark in sorted(p for p in zip(numbers, line) if p[1] != "?")]
+    assert ranked == sorted(ranked)
+    assert max(map(len, bars(abs(values), 9))) <= 9
+    if np.isfinite(values).any():
+        assert len(histogram(values, 9)[0]) == 9
+
+
+def test_400_long_names_take_a_line_each():
+    block = "base_model.encoder.layers.{}.self_attention.query_key_value.weight"
+    names = ["embed.weight", *map(block.format, range(399))]
+    table = variance_table(SHORT).iloc[[0, 1] * 200].assign(name=names)
+    table["variance"] = np.arange(400.0)[::-1] // 2
+    text = shown(table, rank_by="variance")
+    assert [line.split()[0] for line in body(text)] == [
+        name.replace("base_model.encoder.layers.", "…") for name in names[:20]
+    ]
+    assert re.search("first █[▁-█]{38}▁ last", text)
+    assert max(map(cell_len, text.splitlines())) <= 80
+
+
+def swept(columns, count=8):
+    tables = {f"epoch{n}": pd.DataFrame(columns(n)) for n in range(count)}
+    return pd.concat(tables, names=["checkpoint"]).reset_index(0).reset_index(drop=True)
+
+
+def test_a_sweep_gives_each_parameter_one_row_with_its_trend():
+    table = swept(lambda n: {"name": ["up", "down"], "grad_norm": [n / 1, 7.0 - n]})
+    assert [line.split() for line in body(shown(table, analysis="grads"))] == [
+        ["up", "0", "7.00", "▁▂▃▄▅▆▇█"],
+        ["down", "7.00", "0", "█▇▆▅▄▃▂▁"],
+    ]
+
+
+def test_a_sweep_of_samples_gives_each_checkpoint_one_row_and_then_the_ranking():
+    norms = np.arange(101.0)
+    table = swept(lambda n: {"sample": range(101), "grad_norm": norms * n, "self_influence": norms})
+    text = shown(table, rank_by="self_influence", analysis="sample-grads")
+    assert re.search(r"epoch2 +200 +100 █", text)
+    assert [line.split()[0] for line in body(text)] == [str(n) for n in range(100, 90, -1)]
+    assert all(line.split()[-1] == "▁▂▃▄▅▆▇█" for line in body(text))
+
+
+def test_very_many_checkpoints_are_thinned_evenly():
+    table = swept(lambda n: {"name": ["model"], "grad_norm": [n + 1.0]}, count=96)
+    lines = body(shown(table, analysis="grads"))
+    assert [line.split()[0] for line in lines] == [f"epoch{n}" for n in range(0, 96, 5)]
+
+
+@pytest.mark.parametrize("width", [30, 80])
+def test_findings_wrap_and_lose_nothing(width):
+    where, advice = f"[red]{'layer.' * 30}weight", "Try this first. " * 20
+    finding = {"severity": "error", "check": "dead", "where": where, "value": 0.5, "advice": advice}
+    text = shown(pd.DataFrame([finding] * 50), width)
+    assert max(map(cell_len, text.splitlines())) <= width
+    whole = "".join(f"error: dead where: {where} value: 0.500 {advice}".split())
+    assert "".join(text.split()) == whole * 50
