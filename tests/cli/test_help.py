@@ -24,7 +24,8 @@ COMPLETIONS = [
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_example_in_the_help_runs(cli, monkeypatch, tmp_path, command):
     monkeypatch.chdir(tmp_path)
-    example = cli(command, "-h").out.partition("Example")[2].splitlines()[1]
+    examples = cli(command, "-h").out.partition("Example:\n")[2].partition("\n\n")[0]
+    example = examples.splitlines()[-1]  # an earlier one may name the user's own files
     words = shlex.split(example.replace(" recipes/", f" {shlex.quote(str(RECIPES))}/"))
     assert words[:2] == ["gradcli", command]
     options = {option for parameter in COMMANDS[command].params for option in parameter.opts}
