@@ -12,6 +12,16 @@ class RunError(RuntimeError):
     """The inputs were in order but the analysis has no answer to give (exit 1)."""
 
 
+class Recoverable(Exception):
+    """Not a fault, but a signal that a caller handles. All ranks of a job raise it together."""
+
+
+def in_bytes(size: float) -> str:
+    """Such as `3.2 GB`."""
+    power = min(max(0, (len(str(int(size))) - 1) // 3), 5)
+    return f"{size / 1000**power:.3g} {['bytes', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"
+
+
 def suggestion(word: str, valid: Iterable[str]) -> str:
     """A sentence that names the valid word nearest to `word`, or lists them if none is near."""
     words = list(valid)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from gradcli import ranks
 from gradcli.errors import InputError, RunError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -39,8 +40,9 @@ def unwritten(place: Path | str, error: OSError) -> RunError:
 
 
 def check_writable(path: Path) -> None:
-    """Refuse a path that `replacing` would refuse."""
-    _scratch(path).unlink()
+    """Refuse a path that `replacing` would refuse. Under torchrun, only rank 0 writes."""
+    if ranks.leads():
+        _scratch(path).unlink()
 
 
 def check_distinct(outputs: Iterable[tuple[str, Path]], inputs: Iterable[Path]) -> None:

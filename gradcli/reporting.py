@@ -5,6 +5,7 @@ from typing import Unpack
 
 import pandas as pd
 
+from gradcli import ranks
 from gradcli.analyses.survey import survey
 from gradcli.errors import InputError, RunError
 from gradcli.loading.previews import previews
@@ -35,11 +36,15 @@ def report(problem: Problem, out: str | Path = "report", **options: Unpack[Optio
     if "checkpoints" in options:  # an iterator can be read only once
         options["checkpoints"] = settings.checkpoints
     data = problem.recipe.data if problem.recipe else ()
-    check_folder(folder, [value for _, value in data if isinstance(value, Path)])
+    if ranks.leads():
+        check_folder(folder, [value for _, value in data if isinstance(value, Path)])
     found = survey(problem, **options)
     results = found.results
     if not results:
         raise RunError(f"No analysis could run. {next(iter(found.failures.values()))}")
+
+    if not ranks.leads():
+        return Result(pd.DataFrame(columns=FINDING_COLUMNS))
 
     shown, seen = {}, {}
     if "sample-grads" in results:

@@ -16,6 +16,9 @@ from gradcli.analyses.sweep import swept
 from gradcli.engine.choices import require_choice, require_count
 from gradcli.engine.engine import Engine
 from gradcli.engine.forms import step_for
+from gradcli.engine.gradients import Gradients
+from gradcli.engine.memory import require_rows
+from gradcli.engine.tally import Tally
 from gradcli.errors import InputError
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
@@ -68,7 +71,11 @@ def buckets(
                 f"{counted(longest, 'coordinate')}. Use a smaller --bucket-size."
             )
         pool, rows = _Pool(), _Rows(drawn, scope, top)
-        for gradients in drawn.gradients("buckets"):
+        if by == "bucket" and top is None:
+            each = sum(math.ceil(length / bucket_size) for length in drawn.lengths(scope).values())
+            require_rows(drawn.count * each, 36, "Use --top, --by model or a larger --bucket-size.")
+
+        def add(gradients: Gradients) -> None:
             for name, positions, values in drawn.vectors(gradients, scope):
                 figures = bucket_figures(values, bucket_size)
                 if not np.isfinite(figures[1]).all():
@@ -78,6 +85,8 @@ def buckets(
                 pool.add(figures)
                 if by == "bucket":
                     rows.add(name, positions, figures)
+
+        drawn.fold("buckets", {"pool": pool, "rows": rows}, add)
         pooled = {"name": "model", "draws": drawn.count, "draw_size": draw_size, **pool.figures()}
         table = rows.table() if by == "bucket" else pd.DataFrame([pooled])
         rank_by = "norm" if by == "bucket" and top is None else None
@@ -114,8 +123,10 @@ def bucket_figures(vectors: Tensor, size: int) -> np.ndarray:
     return torch.stack(figures).cpu().numpy()
 
 
-class _Pool:
+class _Pool(Tally):
     """The figures of all buckets that are not zero, each weighted by its size."""
+
+    SUMS = ("_buckets", "_zeros", "_sums", "_weights", "_peaks", "_squares")
 
     def __init__(self) -> None:
         self._buckets = self._zeros = 0
@@ -149,8 +160,10 @@ class _Pool:
         }
 
 
-class _Rows:
+class _Rows(Tally):
     """The table, filled in as draws arrive in any order. Under `top` it stays that short."""
+
+    SUMS = ("_blocks",)
 
     def __init__(self, drawn: Draws, scope: str, top: int | None) -> None:
         self._single, self._top = drawn.size == 1, top

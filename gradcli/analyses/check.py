@@ -14,6 +14,7 @@ from gradcli.engine.engine import Engine
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.loop import each_sample
 from gradcli.engine.session import Run
+from gradcli.engine.tally import Totals
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 
@@ -37,36 +38,42 @@ def check(problem: Problem, *, samples: int = 16, **options: Unpack[Options]) ->
         session = engine.session
         places = np.linspace(0, len(session.positions) - 1, min(samples, len(session.positions)))
         positions = session.positions[places.round().astype(int)]
-        advance = engine.stage("comparing", len(positions))
-        squares = torch.zeros(2, len(engine.sizes), dtype=torch.float64, device=session.device)
-        nonfinite, shapes = [], ""
-        for run in engine.batches.runs(positions):
-            shapes = shapes or run.shown
+        totals = Totals()
+        totals.add(
+            "squares", torch.zeros(2, len(engine.sizes), dtype=torch.float64, device=session.device)
+        )
+
+        def add(run: Run) -> None:
+            totals.add("shapes", [run.shown] * (run.group.positions[0] == first))
             for gradients in engine.capture.gradients(run):
                 finite, others = gradients.screened(gradients.squares())
-                nonfinite += others
+                totals.add("nonfinite", others)
                 for sample in finite:
-                    squares += _compared(engine, run, gradients.take(range(sample, sample + 1)))
-                advance(len(gradients))
-        errors, sizes = squares.sqrt()
+                    one = gradients.take(range(sample, sample + 1))
+                    totals.add("squares", _compared(engine, run, one))
+                    engine.advance(1)
+
+        first = int(engine.batches.plan(positions)[0][0])
+        engine.fold("comparing", positions, totals, add)
+        errors, sizes = totals.sums["squares"].sqrt()
         scale = sizes.clamp(min=_LEAST_SHARE * sizes.norm())
         table = pd.DataFrame(
             {
                 "name": list(engine.sizes),
                 "numel": list(engine.sizes.values()),
                 "shape": [str(list(shape)) for shape in session.shapes.values()],
-                "path": list(engine.capture.paths.values()),
+                "path": list(map(engine.capture.path, engine.sizes)),
                 "error": (errors / scale).where(errors != 0, 0).cpu().numpy(),
             }
         )
         ruled = table["numel"][table["path"] == "rule"].sum() / table["numel"].sum()
         summary = [
-            shapes,
+            *totals.sums["shapes"],
             f"{ruled:.1%} of {counted(table['numel'].sum(), 'weight')} are on rules. The largest "
             f"error against plain autograd, over {counted(len(positions), 'sample')}, is "
             f"{table['error'].max():.1e}.",
         ]
-        notes = nonfinite_note(engine, nonfinite, "They were not compared.")
+        notes = nonfinite_note(engine, totals.sums["nonfinite"], "They were not compared.")
         return Result(table, "", summary, notes, rank_by="error")
 
     return analyse(problem, options, body)

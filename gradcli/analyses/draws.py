@@ -1,6 +1,6 @@
 """Draws: single samples' gradients, or the mean gradients of disjoint minibatches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import numpy as np
@@ -14,6 +14,7 @@ from gradcli.engine.forms import Dense, spans, step_for
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.pieces import Piece, assembled
 from gradcli.engine.precision import working
+from gradcli.engine.tally import Tallies
 from gradcli.errors import InputError
 
 SCOPES = ("param", "model")
@@ -39,35 +40,44 @@ class Draws:
         """Name the samples that made a result NaN or infinite."""
         stop_on_nonfinite(self._engine, np.sort(self.positions), "The result is")
 
-    def gradients(self, stage: str, part: slice = slice(None)) -> Iterator[Gradients]:
-        """This part of the draws in batches, in any order. A loss that is not finite stops it.
+    def fold(
+        self,
+        stage: str,
+        tallies: Tallies,
+        add: Callable[[Gradients], None],
+        part: slice = slice(None),
+    ) -> None:
+        """Have `add` take this part of the draws into `tallies`, in batches and in any order.
 
-        A minibatch stands under the position of its first sample.
+        A minibatch stands under the position of its first sample. A loss that is not finite
+        stops the run.
         """
-        drawn = self.positions.reshape(self.count, self.size)[part]
-        if self.size == 1:
-            batches = self._engine.gradients(stage, np.sort(drawn[:, 0]))
-        else:
-            batches = self._minibatches(stage, drawn)
-        for gradients in batches:
+        engine, drawn = self._engine, self.positions.reshape(self.count, self.size)[part]
+
+        def add_finite(gradients: Gradients) -> None:
             if not gradients.losses.isfinite().all():
                 self.stop_on_nonfinite()
-            yield gradients
+            add(gradients)
 
-    def _minibatches(self, stage: str, drawn: np.ndarray) -> Iterator[Gradients]:
+        if self.size == 1:
+            engine.fold_gradients(stage, np.sort(drawn[:, 0]), tallies, add_finite)
+        else:
+            engine.fold_units(
+                stage, list(drawn), tallies, lambda k: add_finite(self._mean(drawn[k]))
+            )
+
+    def _mean(self, minibatch: np.ndarray) -> Gradients:
         engine = self._engine
-        advance = engine.stage(stage, drawn.size)
-        for positions in drawn:
-            engine.tract.fit(positions)
-            total = engine.total(positions, advance, whole=True)
-            pieces: dict[str, list[Piece]] = {name: [] for name in engine.sizes}
-            pieces |= {
-                name: [Piece(Dense.of(part.view(1, *engine.session.shapes[name]) / self.size))]
-                for name, part in total.sums.items()
-            }
-            loss = np.nan if total.nonfinite else total.loss / self.size
-            losses = torch.tensor([loss], device=engine.session.device)
-            yield Gradients([int(positions[0])], losses, {}, pieces)
+        engine.tract.fit(minibatch)
+        total = engine.total("minibatch", minibatch, whole=True)
+        pieces: dict[str, list[Piece]] = {name: [] for name in engine.sizes}
+        pieces |= {
+            name: [Piece(Dense.of(part.view(1, *engine.session.shapes[name]) / self.size))]
+            for name, part in total.sums.items()
+        }
+        loss = np.nan if total.nonfinite else total.loss / self.size
+        losses = torch.tensor([loss], device=engine.session.device)
+        return Gradients([int(minibatch[0])], losses, {}, pieces)
 
     def lengths(self, scope: str) -> dict[str, int]:
         """The names and lengths of the vectors that a draw consists of."""

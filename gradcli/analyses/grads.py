@@ -35,8 +35,9 @@ def grads(
     def body(engine: Engine) -> Result:
         session = engine.session
         positions, figures = session.positions, []
-        with saving(save, session.shapes, None, session.dtype) as file:
-            total = engine.total(positions, engine.stage("gradient", len(positions)))
+        with saving(session, save) as file:
+            engine.reserve(16, "The gradient")
+            total = engine.total("gradient", positions)
             require_some(total.count)
             for name, parameter in session.parameters.items():
                 summed = total.sums.pop(name) if name in total.sums else engine.zeros([name])[name]

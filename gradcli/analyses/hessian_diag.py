@@ -63,7 +63,8 @@ def hessian_diag(
 
     def body(engine: Engine) -> Result:
         session = engine.session
-        with saving(save, session.shapes, None, session.dtype) as file:
+        with saving(session, save) as file:
+            engine.reserve(16 if fisher else 40, "The diagonal")
             positions, notes = finite_positions(engine)
             if fisher:
                 table = _by_parameter(empirical_fisher(engine, positions), file)
@@ -71,7 +72,7 @@ def hessian_diag(
             else:
                 curvature = Curvature(engine, positions, kind, method)
                 table = _by_parameter(curvature.diagonals(probes, tolerance), file)
-                if not curvature.finite:
+                if curvature.broken:
                     stop_on_nonfinite(engine, positions, "The curvature is")
                 covariance = curvature.trace_covariance(table["probes"].to_numpy())
                 notes += curvature.guard.notes() if curvature.guard else []

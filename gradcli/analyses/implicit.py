@@ -15,7 +15,7 @@ from torch import Tensor
 from gradcli.analyses.running import analyse, nonfinite_note, require_some
 from gradcli.analyses.sweep import swept
 from gradcli.engine.engine import Engine
-from gradcli.engine.equilibria import Equilibria, Tally
+from gradcli.engine.equilibria import Equilibria, Solves
 from gradcli.engine.session import Session
 from gradcli.errors import InputError, RunError
 from gradcli.layers.equilibrium import SOLVERS, Method
@@ -32,7 +32,7 @@ class _Gradient:
     """The flat mean gradient under one setting, with what its solves showed."""
 
     values: Tensor
-    tally: Tally
+    tally: Solves
     notes: list[str]
 
 
@@ -114,7 +114,7 @@ class _Reference(Session):
 
 
 def _use(equilibria: Equilibria, method: Method) -> None:
-    equilibria.tally = Tally()
+    equilibria.tally = Solves()
     for layer in equilibria.layers:
         layer.method = method
 
@@ -126,6 +126,7 @@ def _compared(
         session = engine.session
         assert isinstance(session, _Reference)
         stated, equilibria = session.stated, session.equilibria
+        engine.reserve(40, "The gradients to compare")
         reference = _gradient(engine, tight)
         if not reference.tally.figures:
             raise InputError("implicit.layer: the model never calls it. Name the layer in use.")
@@ -146,7 +147,7 @@ def _compared(
 def _gradient(engine: Engine, method: Method) -> _Gradient:
     equilibria, positions = engine.session.equilibria, engine.session.positions
     _use(equilibria, method)
-    total = engine.total(positions, engine.stage(method.described(), len(positions)))
+    total = engine.total(method.described(), positions)
     notes = nonfinite_note(engine, total.nonfinite)
     require_some(total.count)
     sums = engine.zeros() | total.sums
@@ -180,11 +181,9 @@ def _row(engine: Engine, method: Method, reference: _Gradient, same: bool) -> di
 def _radii(engine: Engine, tight: Method) -> np.ndarray:
     equilibria, positions = engine.session.equilibria, engine.session.positions
     _use(equilibria, tight)
-    advance = engine.stage("spectral radius", len(positions))
     equilibria.measure_radius = True
     try:
-        for run in engine.batches.runs(positions):
-            advance(len(run.group))
+        engine.fold("spectral radius", positions, {}, lambda _: None)
     finally:
         equilibria.measure_radius = False
     return equilibria.tally.values("radius")

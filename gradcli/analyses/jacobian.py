@@ -1,7 +1,7 @@
 """`jacobian`: how sensitive are the outputs?"""
 
+import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from numbers import Integral
 from typing import Unpack
@@ -15,12 +15,14 @@ from torch import Tensor
 from gradcli.analyses.running import analyse, nonfinite_note, require_some
 from gradcli.analyses.saving import Destination, TensorFile, saving
 from gradcli.analyses.sweep import swept
-from gradcli.curvature.jacobians import Block, jacobians
+from gradcli.curvature.jacobians import Block, Jacobians
 from gradcli.curvature.singular import rank_threshold, singular_values
 from gradcli.curvature.taps import JacobianSession
 from gradcli.engine.choices import listed, require_choice
 from gradcli.engine.engine import Engine
+from gradcli.engine.memory import require_rows
 from gradcli.engine.session import Session
+from gradcli.engine.tally import Tally, Totals
 from gradcli.errors import InputError
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
@@ -61,25 +63,21 @@ def jacobian(
     def body(engine: Engine) -> Result:
         session = engine.session
         assert isinstance(session, JacobianSession)
-        rows = _Features(session, chosen) if by == "feature" else _Norms(session, by)
-        advance, nonfinite = engine.stage("jacobians", len(session.positions)), []
-        with ExitStack() as stack:
-            first = file = None
-            for block in jacobians(engine, chosen):
-                if first is None:
-                    first = block._replace(matrices=block.matrices[:0].clone())
-                    shapes = {name: block.outputs + shape for name, shape in block.inputs.items()}
-                    count = len(session.positions)
-                    file = stack.enter_context(
-                        saving(save, shapes, count, session.dtype, block.outputs)
-                    )
+        first, totals = Jacobians(engine, chosen), Totals()
+        rows = _Features(session, first, chosen) if by == "feature" else _Norms(session, by)
+        shapes = {name: first.outputs + shape for name, shape in first.inputs.items()}
+        with saving(session, save, len(session.positions), shapes, first.outputs) as file:
+
+            def add(block: Block) -> None:
                 finite = block.matrices.sum((1, 2)).isfinite()
-                nonfinite += [p for p, fine in zip(block.positions, finite.tolist()) if not fine]
+                bad = [p for p, fine in zip(block.positions, finite.tolist()) if not fine]
+                totals.add("nonfinite", bad)
                 if file is not None:
                     _write(file, session, block, first)
                 rows.add(block, finite)
-                advance(len(block.positions))
-                del block
+
+            first.fold({"rows": rows, "totals": totals}, add)
+            nonfinite = totals.sums["nonfinite"]
             notes = nonfinite_note(
                 engine, nonfinite, None if by == "feature" else "Their rows are kept.", "Jacobian"
             )
@@ -95,7 +93,7 @@ def jacobian(
     return analyse(problem, options, body, per_sample=False, session_type=session_type)
 
 
-def _write(file: TensorFile, session: Session, block: Block, first: Block) -> None:
+def _write(file: TensorFile, session: Session, block: Block, first: Jacobians) -> None:
     """Shorter samples are padded with zeros to the shape of the first, the longest known."""
     places = np.searchsorted(session.positions, block.positions).tolist()
     for name, part in block.parts().items():
@@ -112,12 +110,16 @@ def _write(file: TensorFile, session: Session, block: Block, first: Block) -> No
         file.write(name, places, F.pad(part.reshape(-1, *shape), margins) if any(margins) else part)
 
 
-class _Norms:
+class _Norms(Tally):
     """A row per sample, or per sample and parameter."""
+
+    SUMS = ("_figures",)
 
     def __init__(self, session: Session, by: str) -> None:
         self._session, self._names = session, list(session.parameters) if by == "param" else None
-        self._figures = np.zeros((len(session.positions), len(self._names or [0]), 3))
+        shape = len(session.positions), len(self._names or [0])
+        require_rows(math.prod(shape), 12, "Use --by sample, or --limit.")
+        self._figures = np.zeros((*shape, 3))
 
     def add(self, block: Block, finite: Tensor) -> None:
         places = np.searchsorted(self._session.positions, block.positions)
@@ -151,27 +153,25 @@ class _Norms:
         return Result(table, summary=summary, rank_by="spectral_norm")
 
 
-class _Features:
+class _Features(Tally):
     """A row per output and input, with means over the samples."""
 
-    def __init__(self, session: JacobianSession, outputs: list[int] | None) -> None:
-        self._session, self._outputs = session, outputs
-        self._sums: Tensor | None = None
-        self._inputs: dict[str, tuple[int, ...]] = {}
+    SUMS = ("_sums", "_count")
+
+    def __init__(
+        self, session: JacobianSession, first: Jacobians, outputs: list[int] | None
+    ) -> None:
+        self._session, self._outputs, self._inputs = session, outputs, first.inputs
+        shape = math.prod(first.outputs), sum(map(math.prod, first.inputs.values()))
+        if math.prod(shape) > _MOST_FEATURE_ROWS:
+            raise InputError(
+                f"by: feature would give {math.prod(shape):,} rows. Narrow it with --outputs."
+            )
+        self._sums = torch.zeros(2, *shape, dtype=torch.float64, device=session.device)
         self._count = 0
 
     def add(self, block: Block, finite: Tensor) -> None:
-        shape = block.matrices.shape[1:]
-        if self._sums is None:
-            if shape.numel() > _MOST_FEATURE_ROWS:
-                raise InputError(
-                    f"by: feature would give {shape.numel():,} rows. Narrow it with --outputs."
-                )
-            self._sums, self._inputs = (
-                block.matrices.new_zeros(2, *shape, dtype=torch.float64),
-                block.inputs,
-            )
-        if (shape, block.inputs) != (self._sums.shape[1:], self._inputs):
+        if (block.matrices.shape[1:], block.inputs) != (self._sums.shape[1:], self._inputs):
             raise InputError(
                 f"by: feature needs samples of one shape, and sample {block.positions[0]} "
                 "differs. Use --by sample."
@@ -194,7 +194,6 @@ class _Features:
 
     def result(self) -> Result:
         require_some(self._count)
-        assert self._sums is not None
         mean, mean_abs = (self._sums / self._count).cpu().numpy()
         features, outputs = self._features(), self._outputs or range(len(mean))
         table = pd.DataFrame(

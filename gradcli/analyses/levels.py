@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradcli.engine.forms import step_for
+from gradcli.engine.tally import Tally
 from gradcli.vectors import Norm, cut, scaled
 
 FINE_EDGES = np.append(0, np.exp2(np.linspace(-40, 0, 40 * 128 + 1)))
@@ -17,13 +18,15 @@ FINE_EDGES = np.append(0, np.exp2(np.linspace(-40, 0, 40 * 128 + 1)))
 _SWEEPS = 100
 
 
-class Magnitudes:
+class Magnitudes(Tally):
     """A histogram of |v|/c over buckets v with scale c, each entry weighted by c².
 
     Each bin keeps Σc², Σc²d and Σc²d², where d is an entry's distance from the bin's lower edge.
     The rounding variance is quadratic between levels, so it follows exactly from these sums for
     any levels that are among the edges. The last bin holds the entries that equal 1.
     """
+
+    SUMS = ("_sums", "_entries")
 
     def __init__(self, edges: np.ndarray, size: int, norm: Norm, device: torch.device) -> None:
         self.edges, self._size, self._norm = edges, size, norm

@@ -39,7 +39,7 @@ def analyse_gradients(
         with engine.tract.holding(layers):
             if layers and not minibatches:
                 engine.tract.apply(whole_moments(engine, layers))
-                engine.probe(engine.batches.behaviour, per_sample)
+                engine.probe(engine.batches.behaviour, engine.batches.most, per_sample)
             result = body(engine)
         _require_seen(engine, layers)
         if layers:
@@ -77,7 +77,7 @@ def first_layer(engine: Engine) -> str:
     with ExitStack() as hooks:
         for layer in names:
             hooks.enter_context(layer.register_forward_pre_hook(lambda m, _: called.append(m)))
-        next(engine.batches.runs(engine.session.positions[:2]))
+        engine.batches.run(engine.session.positions[:2], lambda _: None)
     if not called:
         raise InputError(
             "tract: the model calls no Linear, Conv1d, Conv2d or Conv3d, the layers that TrAct "
@@ -119,7 +119,7 @@ def whole_moments(engine: Engine, layers: Mapping[str, Layer]) -> dict[str, Tens
     """Each held layer's C over all the samples analysed."""
     positions, _ = engine.usable()
     require_some(len(positions))
-    moments = engine.tract.moments(positions, engine.stage("layer inputs", len(positions)))
+    moments = engine.tract.moments(positions)
     _require_seen(engine, layers)
     return moments
 

@@ -18,6 +18,7 @@ from gradcli.analyses.running import counted
 from gradcli.analyses.sweep import swept
 from gradcli.engine.choices import listed, require_choice, require_count
 from gradcli.engine.engine import Engine
+from gradcli.engine.gradients import Gradients
 from gradcli.engine.moments import Moments
 from gradcli.errors import InputError
 from gradcli.loading.problem import Options, Problem
@@ -122,17 +123,21 @@ def _measured(
 ) -> tuple[list[np.ndarray], np.ndarray, float, float]:
     """Each setting's levels and mean V per scored draw, those draws' mean ‖g‖², and Σvⱼ."""
     device, half = engine.session.device, drawn.count // 2
+    engine.reserve(Moments.BYTES + 8, "The variance of the draws")
     moments = Moments(engine.sizes, device, engine.session.dtype)
 
     def histograms(stage: str, part: slice, edges: dict[Any, np.ndarray]) -> dict[Any, Magnitudes]:
         seen = {
             (size, norm): Magnitudes(e, size, norm, device) for (size, norm), e in edges.items()
         }
-        for gradients in drawn.gradients(stage, part):
+
+        def add(gradients: Gradients) -> None:
             moments.add(gradients.pieces, len(gradients))
             for _, _, values in drawn.vectors(gradients, scope) if seen else ():
                 for histogram in seen.values():
                     histogram.add(values)
+
+        drawn.fold(stage, {"moments": moments, "histograms": seen}, add, part)
         if not all(np.isfinite(histogram.sums()).all() for histogram in seen.values()):
             drawn.stop_on_nonfinite()
         return seen

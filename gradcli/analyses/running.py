@@ -1,10 +1,14 @@
 """What every analysis shares: opening the engine, and saying how the run went."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 
+from gradcli import ranks
+from gradcli.engine.batches import out_of_memory
 from gradcli.engine.behaviour import Behaviour, Restart
 from gradcli.engine.engine import Engine
+from gradcli.engine.memory import is_out_of_memory
 from gradcli.engine.session import Session
 from gradcli.errors import InputError, RunError, listing
 from gradcli.loading.problem import Options, Problem, Settings
@@ -29,18 +33,32 @@ def analyse(
             "Make one with gradcli.Problem(model, data, loss) or gradcli.load(recipe)."
         )
     session = session_type(problem, problem.settings.updated(options), per_sample)
-    behaviour: Behaviour | None = None
-    with session.opened():
+    behaviour, most = None, sys.maxsize
+    with ranks.together(), session.opened():
         while True:
             try:
-                engine = Engine(session, behaviour, per_sample)
-                result = body(engine)
+                with ranks.together():
+                    engine = _engine(session, behaviour, most, per_sample)
+                    result = body(engine)
                 break
             except Restart as restart:
-                behaviour = restart.behaviour
+                behaviour, most = restart.behaviour, restart.most
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise out_of_memory(session) from None
+                raise
     result.setup = _setup(session)
     result.notes = [*problem.notes, *_engine_notes(engine), *result.notes]
     return result
+
+
+def _engine(session: Session, behaviour: Behaviour | None, most: int, per_sample: bool) -> Engine:
+    try:
+        return Engine(session, behaviour, most, per_sample)
+    except Exception as error:
+        if is_out_of_memory(error) and most > 2:  # two samples still show whether they interact
+            raise Restart(behaviour, 2) from None
+        raise
 
 
 def counted(count: int, noun: str) -> str:
@@ -84,7 +102,10 @@ def _setup(session: Session) -> str:
     samples = counted(used, "sample") if used == available else f"{used:,} of {available:,} samples"
     dtype = str(session.dtype).removeprefix("torch.")
     mode, loss = session.settings.mode, session.loss.name
-    return f"{mode} mode, {loss} loss, {samples}, {session.device}, {dtype}"
+    devices = (
+        f"{ranks.size()} ranks on {session.device.type}" if ranks.size() > 1 else session.device
+    )
+    return f"{mode} mode, {loss} loss, {samples}, {devices}, {dtype}"
 
 
 def _engine_notes(engine: Engine) -> list[str]:
@@ -105,6 +126,9 @@ def _engine_notes(engine: Engine) -> list[str]:
             "Samples were run one at a time, which is slower: together they fail, or padding "
             "changes their result."
         )
+    notes += engine.batches.budget.notes()
+    if engine.batches.crowded:
+        notes.append("Memory ran out, so the batches were made smaller.")
     by_reason = defaultdict(list)
     for name, reason in engine.capture.reasons.items():
         by_reason[reason].append(name)

@@ -19,6 +19,8 @@ from gradcli.analyses.sweep import swept
 from gradcli.engine.choices import listed, require_choice, require_count
 from gradcli.engine.engine import Engine
 from gradcli.engine.gradients import Gradients
+from gradcli.engine.memory import require_rows
+from gradcli.engine.tally import Rows, Tally
 from gradcli.errors import InputError, listing, suggestion
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
@@ -66,17 +68,23 @@ def sample_grads(
         session = engine.session
         rows = _Rows(engine, by)
         clipping = None if norms is None else Clipping(engine, norms)
-        with saving(save, session.shapes, len(session.positions), session.dtype) as file:
+        with saving(session, save, len(session.positions)) as file:
             mean = _mean_gradient(engine) if cosine else None
-            for number, gradients in enumerate(engine.gradients("gradients", session.positions)):
-                squares = gradients.squares()
+
+            def add(gradients: Gradients) -> None:
+                squares, first = gradients.squares(), not rows.columns
                 rows.add(gradients, squares, mean)
                 if clipping is not None:
                     clipping.add(gradients, squares)
                 if file is not None:
                     _write(file, engine, gradients)
-                if number == 0 and sort is not None:
+                if first and sort is not None:
                     _sort_key(sort, Clipping.COLUMNS if clipping else rows.names(cosine))
+
+            tallies: dict[str, Tally] = {"rows": rows} | (
+                {"clipping": clipping} if clipping else {}
+            )
+            engine.fold_gradients("gradients", session.positions, tallies, add)
             goes_on = None if clipping else "Their rows are kept."
             notes = nonfinite_note(engine, rows.nonfinite, goes_on)
             result = clipping.result() if clipping else rows.result(mean)
@@ -88,8 +96,8 @@ def sample_grads(
 
 
 def _mean_gradient(engine: Engine) -> dict[str, Tensor]:
-    positions = engine.session.positions
-    total = engine.total(positions, engine.stage("mean gradient", len(positions)))
+    engine.reserve(20, "The mean gradient")
+    total = engine.total("mean gradient", engine.session.positions)
     nonfinite_note(engine, total.nonfinite)
     require_some(total.count)
     return engine.direction(total.sums)
@@ -101,14 +109,17 @@ def _write(file: TensorFile, engine: Engine, gradients: Gradients) -> None:
             file.write(name, np.searchsorted(engine.session.positions, positions).tolist(), values)
 
 
-class _Rows:
+class _Rows(Rows):
     """The per-sample figures, filled in as batches arrive in any order."""
 
+    SUMS = ("columns", "nonfinite")
+
     def __init__(self, engine: Engine, by: str) -> None:
+        super().__init__(engine.session.positions)
         self._session, self._by = engine.session, by
         self._groups, numbers = grouped(engine.sizes, by)
         self._numbers = torch.as_tensor(numbers, device=engine.session.device)
-        self._figures: dict[str, np.ndarray] = {}
+        require_rows(len(self.positions) * len(self._groups), 10, "Use --by sample, or --limit.")
         self.nonfinite: list[int] = []
 
     def _by_group(self, values: Tensor) -> Tensor:
@@ -123,17 +134,11 @@ class _Rows:
         }
         if mean is not None:
             figures["dots"] = self._by_group(gradients.dots(mean))
-        positions = self._session.positions
-        places = np.searchsorted(positions, gradients.positions)
-        for name, tensor in figures.items():
-            values = (tensor.double() if tensor.is_floating_point() else tensor).cpu().numpy()
-            if name not in self._figures:
-                self._figures[name] = np.zeros((len(positions), *values.shape[1:]), values.dtype)
-            self._figures[name][places] = values
+        self.put(gradients.positions, figures)
 
     def names(self, cosine: bool) -> list[str]:
         """The columns that the table will have."""
-        present = {*self._facts(self._session.positions[:1]), "grad_norm"}
+        present = {*self._facts(self.positions[:1]), "grad_norm"}
         present |= {"cosine"} if cosine else set()
         return [
             name for name in _ORDER if name in present or (name == "name" and self._by != "sample")
@@ -144,11 +149,11 @@ class _Rows:
         described = samples.describe(positions.tolist())
         if self._by != "sample":
             return {"sample": positions, **{k: v for k, v in described.items() if k == "id"}}
-        facts: dict[str, Any] = {"sample": positions, **self._figures, **described}
+        facts: dict[str, Any] = {"sample": positions, **self.columns, **described}
         for name in ("target", "prediction"):
             if (
                 samples.classes is not None
-                and name in self._figures
+                and name in self.columns
                 and facts[name].dtype.kind == "i"
             ):
                 labels = dict(enumerate(samples.classes))
@@ -156,8 +161,8 @@ class _Rows:
         return {name: facts[name] for name in _ORDER if name in facts}
 
     def result(self, mean: dict[str, Tensor] | None) -> Result:
-        table = pd.DataFrame(self._facts(self._session.positions))
-        norms = np.sqrt(self._figures["squares"])
+        table = pd.DataFrame(self._facts(self.positions))
+        norms = np.sqrt(self.columns["squares"])
         if self._by != "sample":
             table = table.loc[table.index.repeat(len(self._groups))].reset_index(drop=True)
             table["name"] = self._groups * len(norms)
@@ -165,14 +170,14 @@ class _Rows:
         if mean is not None:
             squares = torch.stack([part.double().square().sum() for part in mean.values()])
             lengths = self._by_group(squares[None]).sqrt().cpu().numpy()
-            table["cosine"] = ratio(self._figures["dots"], norms * lengths).clip(-1, 1).ravel()
+            table["cosine"] = ratio(self.columns["dots"], norms * lengths).clip(-1, 1).ravel()
         return Result(table, rank_by="grad_norm")
 
     def spread(self) -> str:
         """A sentence on the typical and the largest norms."""
-        norms = np.sqrt(self._figures["squares"].sum(1))
+        norms = np.sqrt(self.columns["squares"].sum(1))
         finite = np.isfinite(norms)
-        norms, positions = norms[finite], self._session.positions[finite]
+        norms, positions = norms[finite], self.positions[finite]
         if not norms.any():
             return "No sample has a finite gradient other than zero."
         largest = np.argsort(-norms, kind="stable")[:3]

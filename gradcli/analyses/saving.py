@@ -7,22 +7,29 @@ raw row-major data, so the file is laid out first and each block is written at i
 import json
 import math
 import os
+import shutil
 import struct
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import accumulate
+from contextlib import ExitStack, contextmanager
+from io import FileIO
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gradcli import ranks
+from gradcli.engine.behaviour import Restart
 from gradcli.engine.precision import working
-from gradcli.errors import InputError
+from gradcli.engine.session import Session
+from gradcli.errors import InputError, in_bytes
 from gradcli.files import replacing
 
 Destination = str | os.PathLike[str] | None
+
+_GATHERED_BYTES = 1 << 24
 
 
 class TensorFile:
@@ -35,7 +42,7 @@ class TensorFile:
 
     def __init__(
         self,
-        file: BinaryIO,
+        file: FileIO,
         joined: bool,
         shapes: Mapping[str, tuple[int, ...]],
         rows: int | Sequence[str] | None,
@@ -61,16 +68,55 @@ class TensorFile:
             name: (start, row_bytes if joined else size)
             for (name, size), start in zip(sizes.items(), starts)
         }
-        file.truncate(file.tell() + count * self._runs * row_bytes)
+        self._data = range(file.tell(), file.tell() + count * self._runs * row_bytes)
+
+    def allocate(self, name: Path) -> None:
+        """Give the file its full length, or refuse if the disk could not fill it."""
+        needed = self._data.stop - 512 * getattr(os.fstat(self._file.fileno()), "st_blocks", 0)
+        if needed > (free := shutil.disk_usage(Path(self._file.name).parent).free):
+            raise InputError(
+                f"--save {name}: the file would take {in_bytes(self._data.stop)}, and the disk has "
+                f"{in_bytes(free)} free. Narrow --params or --limit, or choose another disk."
+            )
+        self._file.truncate(self._data.stop)
+
+    def gather(self) -> None:
+        """Bring the rows that other ranks wrote into rank 0's file."""
+        if ranks.size() == 1:
+            return
+        integers = torch.int32 if self._dtype.itemsize == 4 else torch.int64
+        sign = torch.iinfo(integers).min
+        for start in self._data[::_GATHERED_BYTES]:
+            data = bytearray(min(_GATHERED_BYTES, self._data.stop - start))
+            self._file.seek(start)
+            self._file.readinto(data)
+            # With its sign bit flipped, an unwritten zero is the least integer of all.
+            words = torch.frombuffer(data, dtype=integers).bitwise_xor_(sign)
+            ranks.exchanged("saving")
+            ranks.combine(words, "MAX")
+            if ranks.leads():
+                self._put(start, words.bitwise_xor_(sign).numpy())
+
+    def _put(self, offset: int, data: np.ndarray) -> None:
+        self._file.seek(offset)
+        left = data.data.cast("B")
+        while left:
+            left = left[self._file.write(left) :]
 
     def write(self, name: str, rows: Sequence[int], values: Tensor) -> None:
         """Store `values[i]` as row `rows[i]` of `name`."""
         start, stride = self._places[name]
         block = values.reshape(len(rows), self._runs, -1).to("cpu", self._dtype).contiguous()
+        if stride == block[0, 0].nbytes and rows[-1] - rows[0] == len(rows) - 1 and _ascend(rows):
+            self._put(start + rows[0] * self._runs * stride, block.numpy())
+            return
         for row, runs in zip(rows, block.numpy()):
             for place, data in enumerate(runs, row * self._runs):
-                self._file.seek(start + place * stride)
-                self._file.write(data)
+                self._put(start + place * stride, data)
+
+
+def _ascend(rows: Sequence[int]) -> bool:
+    return all(earlier < later for earlier, later in pairwise(rows))
 
 
 def _entries(
@@ -96,19 +142,44 @@ def _safetensors_header(entries: Mapping[str, tuple[int, ...]], width: int) -> b
 
 @contextmanager
 def saving(
+    session: Session,
     destination: Destination,
-    shapes: Mapping[str, tuple[int, ...]],
-    rows: int | Sequence[str] | None,
-    dtype: torch.dtype,
+    rows: int | Sequence[str] | None = None,
+    shapes: Mapping[str, tuple[int, ...]] | None = None,
     leading: tuple[int, ...] = (),
 ) -> Iterator[TensorFile | None]:
-    """A `TensorFile` that appears at `destination` if the block ends well; None without one."""
-    if destination is None:
+    """A `TensorFile` that appears at `destination` if the block ends well; None without one.
+
+    A count of `rows` is of samples, which each rank writes to a file of its own during a pass.
+    Anything else is written once, by rank 0. The `shapes` are by default the parameters'.
+    """
+    by_sample = isinstance(rows, int)
+    if destination is None or not (by_sample or ranks.leads()):
         yield None
         return
-    path = Path(destination)
+    path, shapes = Path(destination), shapes or session.shapes
     suffix = path.suffix.lower()
     if suffix not in (".safetensors", ".npy"):
         raise InputError(f"--save {path}: unknown format. End the name in .safetensors or .npy.")
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        yield TensorFile(file, suffix == ".npy", shapes, rows, dtype, leading)
+    with ExitStack() as stack:
+        if ranks.leads():
+            scratch = stack.enter_context(replacing(path))
+        else:  # this may be another machine, without the folder
+            path = path if path.parent.is_dir() else Path(tempfile.gettempdir(), path.name)
+            own = tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.")  # noqa: SIM115
+            scratch = Path(stack.enter_context(own).name)
+        journal = session.journal if by_sample else None
+        written = stack.enter_context(journal.keeping(path)) if journal else scratch
+        written.touch()
+        with written.open("r+b", buffering=0) as file:
+            tensors = TensorFile(file, suffix == ".npy", shapes, rows, session.dtype, leading)
+            tensors.allocate(path)
+            try:
+                yield tensors
+            except Restart:
+                if journal:
+                    written.unlink()  # a row that the next attempt leaves at zero must be zero
+                raise
+            if by_sample:
+                tensors.gather()
+        written.replace(scratch)

@@ -1,6 +1,6 @@
 """`spectrum`: how sharp is this point, and which step size is stable?"""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
 from typing import Unpack
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from gradcli import ranks
 from gradcli.analyses.running import analyse, counted
 from gradcli.analyses.screening import finite_positions, stop_on_nonfinite
 from gradcli.analyses.sweep import swept
@@ -20,8 +21,11 @@ from gradcli.curvature.sessions import SmoothSession
 from gradcli.engine.backward import batched
 from gradcli.engine.choices import require_choice, require_count, require_fraction
 from gradcli.engine.engine import Engine
+from gradcli.engine.memory import require_room
 from gradcli.engine.precision import tolerance as rounding
 from gradcli.engine.precision import working
+from gradcli.engine.session import Run
+from gradcli.engine.tally import Totals
 from gradcli.errors import InputError
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
@@ -73,22 +77,29 @@ def spectrum(
         session, size = engine.session, sum(engine.sizes.values())
         positions, notes = finite_positions(engine)
         guard, generator = Guard(engine), np.random.default_rng(session.settings.seed)
-        with ExitStack() as stack:
-            operator = _mean_curvature(engine, guard, positions, kind, stack)
+        first = min(largest, size)
+        last = min(bottom, size - first)
+        whole = not density and size <= max(_DENSE, 4 * (first + last))
+        vectors = 4 if density else 8 * size if whole else 3 * (first + last) + 4
+        require_room(
+            4 * size * vectors, f"{vectors:,} vectors", "Ask for fewer, or narrow --params."
+        )
+        engine.reserve(32, "A product with the curvature")
+
+        def solve(times: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+            dtype = np.dtype(str(working(session.dtype)).removeprefix("torch."))
+            operator = eigen.Symmetric(times, size, dtype)
             if density:
                 rows = eigen.density(operator, steps, probes, generator)
-                indices = np.arange(len(rows))
-            else:
-                first = min(largest, size)
-                last = min(bottom, size - first)
-                indices = np.r_[:first, size - last : size]
-                if size <= max(_DENSE, 4 * (first + last)):
-                    rows = eigen.dense_pairs(operator)[indices]
-                else:
-                    goal = tolerance or max(
-                        rounding(session.dtype), 1e-7 if size < _LARGE else 1e-3
-                    )
-                    rows = eigen.extreme_pairs(operator, first, last, goal, generator)
+                return np.arange(len(rows)), rows
+            indices = np.r_[:first, size - last : size]
+            if whole:
+                return indices, eigen.dense_pairs(operator)[indices]
+            goal = tolerance or max(rounding(session.dtype), 1e-7 if size < _LARGE else 1e-3)
+            return indices, eigen.extreme_pairs(operator, first, last, goal, generator)
+
+        with ExitStack() as stack:
+            indices, rows = ranks.led(solve, _mean_curvature(engine, guard, positions, kind, stack))
         table = pd.DataFrame(rows, columns=["eigenvalue", "residual", "weight"][: rows.shape[1]])
         table.insert(0, "index", indices)
         summary = _summary(table, largest > 0, len(positions))
@@ -99,46 +110,42 @@ def spectrum(
 
 def _mean_curvature(
     engine: Engine, guard: Guard, positions: np.ndarray, kind: str, stack: ExitStack
-) -> eigen.Symmetric:
+) -> Callable[[np.ndarray | None], np.ndarray]:
     """Each product is a pass over the data. If that is one batch, `stack` keeps its graph."""
     session, names, size = engine.session, list(engine.sizes), sum(engine.sizes.values())
-    dtype = working(session.dtype)
-    kept: list[tuple[Operator, int, int]] = []
-    numbers = count(1)
+    plan, numbers = engine.batches.plan(positions), count(1)
+    kept: list[tuple[Operator, int]] = []
 
-    def batches() -> Iterator[tuple[Operator, int, int]]:
-        for run in engine.batches.runs(positions):
-            if not run.losses.isfinite().all():
-                stop_on_nonfinite(engine, positions, "The curvature is")
-            with ExitStack() as own:
-                only = len(run.group) == len(positions)
-                products = (stack if only else own).enter_context(guard.products(run))
-                batch = (
-                    products.operator(kind, names),
-                    len(run.group),
-                    vectorised_passes(products, size),
-                )
-                del run, products
-                kept.extend([batch] * only)
-                yield batch
-                del batch
+    def times(vectors: np.ndarray | None) -> np.ndarray:
+        own = None if vectors is None else torch.from_numpy(vectors)
+        rows, totals = ranks.from_leader(own, session.device), Totals()
 
-    def times(vectors: np.ndarray) -> np.ndarray:
-        advance = engine.stage(f"product {next(numbers)}", len(positions))
-        rows = torch.from_numpy(vectors).to(session.device)
-        total = None
-        for operator, samples, step in kept or batches():
+        def multiply(operator: Operator, step: int) -> None:
             parts = [batched(operator, given) for given in rows.split(step)]
             product = (parts[0] if len(parts) == 1 else torch.cat(parts)) / len(positions)
-            total = product.to(rows.dtype) if total is None else total.add_(product)
-            advance(samples)
-            del operator, parts, product
-        assert total is not None
+            totals.add("product", product.to(rows.dtype))
+
+        def add(run: Run) -> None:
+            if not run.losses.isfinite().all():
+                stop_on_nonfinite(engine, positions, "The curvature is")
+            only = len(run.group) == len(positions)
+            with ExitStack() as batch:
+                products = (stack if only else batch).enter_context(guard.products(run))
+                pair = products.operator(kind, names), vectorised_passes(products, size)
+                kept.extend([pair] * only)
+                multiply(*pair)
+
+        def work(number: int) -> None:
+            return multiply(*kept[0]) if kept else engine.batches.run(plan[number], add)
+
+        tallies = {"totals": totals, "guard": guard}
+        engine.fold_units(f"product {next(numbers)}", plan, tallies, work, rows)
+        total = totals.sums["product"].to(rows.dtype)
         if not total.sum().isfinite():
             stop_on_nonfinite(engine, positions, "The curvature is")
         return total.cpu().numpy()
 
-    return eigen.Symmetric(times, size, np.dtype(str(dtype).removeprefix("torch.")))
+    return times
 
 
 def _summary(table: pd.DataFrame, has_largest: bool, samples: int) -> list[str]:

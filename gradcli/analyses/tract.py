@@ -76,7 +76,8 @@ def tract(
         lambdas = list(dict.fromkeys(given or (stated.get(n, DEFAULT_LAMBDA) for n in layers)))
         if save is not None and len(lambdas) > 1:
             raise InputError("--save: a file holds one gradient. Give one --lambda.")
-        with saving(save, session.shapes, None, session.dtype) as file:
+        engine.reserve(32, "The gradients with and without TrAct")
+        with saving(session, save) as file:
             weights = {name: weights_of(engine, layer) for name, layer in layers.items()}
             plain = _mean_gradient(engine, "plain gradient")
             with engine.tract.holding(layers):
@@ -117,7 +118,7 @@ def _trainable(engine: Engine, name: str) -> Layer:
 
 def _mean_gradient(engine: Engine, stage: str) -> dict[str, Tensor]:
     positions, _ = engine.usable()
-    total = engine.total(positions, engine.stage(stage, len(positions)))
+    total = engine.total(stage, positions)
     nonfinite_note(engine, total.nonfinite)
     return {name: part / total.count for name, part in total.sums.items()}
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradcli.engine.engine import Engine
 from gradcli.engine.loop import plain_gradients
+from gradcli.engine.tally import Totals
 from gradcli.errors import RunError
 
 BATCH = 32
@@ -48,7 +49,7 @@ class Trial:
         goal = max(min(curve[-1] for curve in curves.values()) for curves in (plain, tract))
         steps_plain, _, k_plain = self._fastest(plain, goal)
         steps_tract, _, k_tract = self._fastest(tract, goal)
-        same = tract[k_plain] if k_plain in tract else self._curve(k_plain, True)
+        same = (tract if k_plain in tract else self._curves([k_plain], True))[k_plain]
         figures = {
             "speedup": steps_plain / steps_tract,
             "steps_plain": steps_plain,
@@ -71,16 +72,26 @@ class Trial:
         curves: Curves = {}
         wanted = list(_SWEEP)
         while wanted:
-            curves |= {k: self._curve(k, tract) for k in wanted}
+            curves |= self._curves(wanted, tract)
             best = min(curves, key=lambda k: (curves[k][-1], k))
             around = (best - 2, best - 1, best + 1, best + 2)
             wanted = [k for k in around if k not in curves and k in _LIMITS]
         return curves
 
+    def _curves(self, wanted: list[int], tract: bool) -> Curves:
+        """A run of training is serial, so it is the rates that ranks share out."""
+        curves, stage = Totals(), f"trial {'with' if tract else 'without'} TrAct"
+        self._engine.fold_units(
+            stage,
+            [np.concatenate(self._minibatches)] * len(wanted),
+            curves,
+            lambda n: curves.add(wanted[n], self._curve(wanted[n], tract)),
+            wanted,
+        )
+        return {k: curves.sums[k] for k in wanted}
+
     def _curve(self, k: int, tract: bool) -> np.ndarray:
         engine, parameters = self._engine, self._session.parameters
-        stage = f"trial {'with' if tract else 'without'} TrAct, rate {_rate(k):.2g}"
-        advance = engine.stage(stage, len(self._minibatches) * self.batch)
         before = [parameter.data for parameter in parameters.values()]
         losses = np.full(len(self._checks), self._start)
         try:
@@ -90,7 +101,7 @@ class Trial:
                 for minibatch in minibatches:
                     self._step(minibatch, _rate(k), tract)
                 engine.tract.apply({})
-                advance(minibatches.size)
+                engine.advance(minibatches.size)
                 loss = self._loss()
                 if not loss <= self._start + _DIVERGED * abs(self._start):
                     break

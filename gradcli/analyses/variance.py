@@ -16,7 +16,10 @@ from gradcli.analyses.saving import Destination, saving
 from gradcli.analyses.sweep import swept
 from gradcli.engine.choices import require_choice, require_count
 from gradcli.engine.engine import Engine
+from gradcli.engine.gradients import Gradients
+from gradcli.engine.memory import require_rows
 from gradcli.engine.moments import Moments
+from gradcli.engine.tally import Rows
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 
@@ -52,7 +55,9 @@ def variance(
 
     def body(engine: Engine) -> Result:
         session = engine.session
-        with saving(save, session.shapes, ("mean", "variance"), session.dtype) as file:
+        with saving(session, save, ("mean", "variance")) as file:
+            if by == "bucket":
+                require_rows(sum(engine.sizes.values()) // bucket_size, 24, "Raise --bucket-size.")
             drawn = Draws(engine, draw_size, draws)
             moments = _moments(engine, drawn)
             decades, sums, means = Decades(session.device), {}, {}
@@ -84,9 +89,9 @@ def variance(
 
 
 def _moments(engine: Engine, drawn: Draws) -> Moments:
+    engine.reserve(Moments.BYTES, "The mean and variance")
     moments = Moments(engine.sizes, engine.session.device, engine.session.dtype)
-    for gradients in drawn.gradients("variance"):
-        moments.add(gradients.pieces, len(gradients))
+    drawn.fold("variance", moments, lambda batch: moments.add(batch.pieces, len(batch)))
     return moments
 
 
@@ -117,13 +122,15 @@ def _interval(
     direction = means if exact else engine.direction(means)
     length = torch.stack([part.norm(dtype=torch.float64) for part in direction.values()]).norm()
     scale = drawn.count * whole["mean_norm"] / float(length) if length else 0.0
-    figures, done = np.zeros((2, drawn.count)), 0
-    for gradients in drawn.gradients("interval"):
+    rows = Rows(np.sort(drawn.positions[:: drawn.size]))
+
+    def add(gradients: Gradients) -> None:
         gradients = gradients.double() if exact else gradients
-        pair = torch.stack([gradients.squares().sum(1), scale * gradients.dots(direction).sum(1)])
-        figures[:, done : done + len(gradients)] = pair.cpu().numpy()
-        done += len(gradients)
-    return noise_scale_interval(figures[0], figures[1], drawn.size)
+        squares, dots = gradients.squares().sum(1), scale * gradients.dots(direction).sum(1)
+        rows.put(gradients.positions, {"squares": squares, "dots": dots})
+
+    drawn.fold("interval", rows, add)
+    return noise_scale_interval(rows.columns["squares"], rows.columns["dots"], drawn.size)
 
 
 def _summary(whole: pd.Series) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from traceback import StackSummary, TracebackException
 from typing import NoReturn
 
+from gradcli import ranks
 from gradcli.errors import InputError, RunError
 from gradcli.render.console import PlainConsole, printable
 
@@ -26,16 +27,24 @@ def exit_on_failure() -> Iterator[None]:
     except KeyboardInterrupt as interrupt:
         _exit("Interrupted.", interrupt, 130)
     except (Exception, SystemExit) as error:  # a script that exits on import has given no result
-        sys.stderr.write(printable(_users_traceback(error), keep="\n"))
+        if _speaks(error):
+            sys.stderr.write(printable(users_traceback(error), keep="\n"))
         sys.exit(1)
 
 
+def _speaks(error: BaseException) -> bool:
+    """Rank 0 speaks for all, unless a rank has an error that it could not pass on."""
+    return ranks.leads() or not (ranks.is_shared(error) or isinstance(error, KeyboardInterrupt))
+
+
 def _exit(message: str, error: BaseException, code: int) -> NoReturn:
-    PlainConsole(sys.stderr).say("\n".join([message, *getattr(error, "__notes__", [])]))
+    PlainConsole(sys.stderr, quiet=not _speaks(error)).say(
+        "\n".join([message, *getattr(error, "__notes__", [])])
+    )
     sys.exit(code)
 
 
-def _users_traceback(error: BaseException) -> str:
+def users_traceback(error: BaseException) -> str:
     """The traceback with only the user's frames, or all of it if the user's code had no part."""
     report = TracebackException.from_exception(error)
     chain = list(_chain(report))

@@ -12,7 +12,7 @@ from gradcli.errors import InputError
 
 DEFAULT_RECIPE = Path("recipe.yaml")
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
-_OF_THE_COMMAND_LINE = ("first", "overrides", "format", "out", "plot", "quiet")
+_OF_THE_COMMAND_LINE = ("first", "overrides", "format", "out", "plot", "resume", "quiet")
 ARGUMENTS_HELP = (
     f"RECIPE is {DEFAULT_RECIPE} if left out. KEY=VALUE overrides one of its keys, as in "
     "data.limit=256 or model.checkpoint=epoch9.pt."
@@ -93,6 +93,10 @@ class Shared:
         list[str] | None,
         Option(metavar="GLOB", help="One run per checkpoint. Quote it: 'runs/*.pt'. Repeatable."),
     ] = None
+    memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Keep the peak under this, as in 4GB; on CUDA, the GPU's."),
+    ] = None
     tf32: Annotated[
         bool | None, Option("--tf32", help="Allow TF32 on CUDA: faster, with errors near 1e-3.")
     ] = None
@@ -112,6 +116,9 @@ class Shared:
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the result in a .png or .svg file.")
     ] = None
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from where the same command with --out was stopped.")
+    ] = False
     quiet: Annotated[bool, Option("--quiet", help="No progress, setup line or notes.")] = False
 
     def recipe(self) -> tuple[Path, list[str]]:

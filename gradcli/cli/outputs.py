@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def check_outputs(
-    shared: Shared, save: Path | None, recipe: Recipe, checkpoints: dict[str, Path]
+    shared: Shared, save: Path | None, inputs: list[Path], checkpoints: dict[str, Path]
 ) -> None:
     """Refuse a file of unknown type, one that cannot be written, and one that the run needs."""
     outputs = []
@@ -40,7 +40,7 @@ def check_outputs(
     if save:
         saves = saved_files(save, checkpoints).values() if checkpoints else [save]
         outputs += [("--save", path) for path in saves]
-    check_distinct(outputs, [shared.recipe()[0], *_files_of(recipe), *checkpoints.values()])
+    check_distinct(outputs, inputs)
     for _, path in outputs:
         check_writable(path)
 
@@ -74,7 +74,8 @@ def writing(place: Path | str) -> Iterator[None]:
         raise unwritten(place, error) from None
 
 
-def _files_of(recipe: Recipe) -> Iterator[Path]:
+def files_of(recipe: Recipe) -> Iterator[Path]:
+    """The files and folders that the recipe names."""
     for section in filter(None, (recipe.model, recipe.data, recipe.loss)):
         for _, value in section:
             file = value.file if isinstance(value, Reference) else value

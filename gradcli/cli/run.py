@@ -2,13 +2,16 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import gradcli
-from gradcli.cli.failures import exit_on_failure
+from gradcli import ranks
+from gradcli.cli.failures import exit_on_failure, users_traceback
 from gradcli.cli.options import Shared
-from gradcli.cli.outputs import check_outputs, write_table, writing
+from gradcli.cli.outputs import check_outputs, files_of, write_table, writing
+from gradcli.cli.resuming import journalled
 from gradcli.cli.streams import claim_stdout, progress_bar
 from gradcli.errors import InputError
 from gradcli.loading.recipes import starting_at
@@ -30,39 +33,56 @@ def run(
     With `folder`, the command is given `out` and writes there itself. All that can be refused
     without torch is refused before `gradcli.load` imports it.
     """
-    with exit_on_failure():
+    stdout = PlainConsole(claim_stdout())
+    with ranks.joined(users_traceback), exit_on_failure(), ExitStack() as stack:
+        stack.enter_context(ranks.together())
+        out = shared.out
+        if shared.resume and not out:
+            raise InputError("--resume: state is kept only for a run with --out. Add --out FILE.")
         if folder:
             if shared.plot:
                 raise InputError("--plot: the plots are in the folder's page. Leave --plot out.")
-            arguments, shared = arguments | {"out": shared.out}, replace(shared, out=None)
+            arguments, shared = arguments | {"out": out}, replace(shared, out=None)
         path, overrides = shared.recipe()
         checkpoints = find_checkpoints(shared.checkpoints) if shared.checkpoints else {}
         recipe = read_recipe(path, [*overrides, *starting_at(checkpoints)])
-        check_outputs(shared, arguments.get("save"), recipe, checkpoints)
-        stdout = PlainConsole(claim_stdout())
-        stderr = PlainConsole(sys.stderr, quiet=shared.quiet)
+        inputs = [*files_of(recipe), *checkpoints.values()]
+        check_outputs(shared, arguments.get("save"), [path, *inputs], checkpoints)
+        stderr = PlainConsole(sys.stderr, quiet=shared.quiet or not ranks.leads())
 
         with progress_bar(stderr) as progress:
             problem = gradcli.load(recipe, progress=progress, **shared.settings())
             problem.disposable = True
+            if out:
+                name = command.__name__
+                stack.enter_context(
+                    journalled(problem, name, arguments, inputs, out, shared.resume)
+                )
             result = command(problem, **arguments)
-
-        if shared.out:
-            write_table(result.table, shared.out, record_text(problem, result.analysis, arguments))
-        stderr.say(result.setup, style="dim")
-        for note in result.notes:
-            stderr.say(f"Note: {note}", style="yellow")
-        with writing("stdout"), stdout.file:
-            _deliver(result, shared, arguments.get("top") is None, stdout, stderr)
-        if shared.plot:
-            from gradcli.render.plotting import write_plot
-
-            with writing(shared.plot):
-                write_plot(result, shared.plot)
-        for file in filter(None, (shared.out, shared.plot)):
-            stderr.say(f"Wrote {file}.", style="dim")
+        if ranks.leads():
+            if shared.out:
+                record = record_text(problem, result.analysis, arguments)
+                write_table(result.table, shared.out, record)
+            _present(result, shared, arguments.get("top") is None, stdout, stderr)
     if result.failed:
         sys.exit(3)
+
+
+def _present(
+    result: "gradcli.Result", shared: Shared, cut: bool, stdout: PlainConsole, stderr: PlainConsole
+) -> None:
+    stderr.say(result.setup, style="dim")
+    for note in result.notes:
+        stderr.say(f"Note: {note}", style="yellow")
+    with writing("stdout"), stdout.file:
+        _deliver(result, shared, cut, stdout, stderr)
+    if shared.plot:
+        from gradcli.render.plotting import write_plot
+
+        with writing(shared.plot):
+            write_plot(result, shared.plot)
+    for file in filter(None, (shared.out, shared.plot)):
+        stderr.say(f"Wrote {file}.", style="dim")
 
 
 def _deliver(

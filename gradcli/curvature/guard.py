@@ -15,7 +15,9 @@ from gradcli.engine.backward import pulled_back
 from gradcli.engine.engine import Engine
 from gradcli.engine.graph import is_opaque, kind, walk
 from gradcli.engine.loop import flat_real, plain_gradients
+from gradcli.engine.memory import is_out_of_memory
 from gradcli.engine.session import Group, Run
+from gradcli.engine.tally import Tally
 from gradcli.errors import InputError, RunError, listing
 
 # Relative to each parameter's size. A small step crosses no kink; a large one rises above noise.
@@ -24,11 +26,13 @@ _AGREEMENT = 1e-4
 _SKETCH = 64
 
 
-class Guard:
+class Guard(Tally):
     """Checks torch's operations on the first batch that has them, and a user's on every batch.
 
     A custom function can be in every graph and yet be masked out for most samples.
     """
+
+    MAXIMA = ("_reason",)
 
     def __init__(self, engine: Engine) -> None:
         assert isinstance(engine.session, SmoothSession)
@@ -82,15 +86,17 @@ class Guard:
         with self._session.in_float64():
             try:
                 check = _Check(self._session, group)
-            except (RunError, torch.OutOfMemoryError):
-                raise
             except Exception as error:
+                if isinstance(error, RunError) or is_out_of_memory(error):
+                    raise
                 if not custom:
                     return None
                 raise _refusal(custom, f"the model does not run in float64 ({error})") from error
             try:
                 product, fault = check.product(), "autograd's second derivative disagrees with them"
             except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 product, fault = (
                     None,
                     f"autograd failed with: {str(error).splitlines()[0].rstrip('.')}",

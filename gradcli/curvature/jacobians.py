@@ -1,7 +1,7 @@
 """Each sample's Jacobian, in reverse or forward mode, for as many samples at once as is safe."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from gradcli.engine.loop import plain_gradients
 from gradcli.engine.precision import tolerance, widened
 from gradcli.engine.rules.registry import saved
 from gradcli.engine.session import Run
+from gradcli.engine.tally import Tallies
 from gradcli.errors import InputError
 
 _LARGEST = 1 << 29  # elements of one sample's Jacobian
@@ -44,27 +45,50 @@ class Block(NamedTuple):
         return dict(zip(self.inputs, self.matrices.split(sizes, 2)))
 
 
-def jacobians(engine: Engine, outputs: Sequence[int] | None) -> Iterator[Block]:
-    """Every sample's Jacobian, in any order; with `outputs`, only those of its flat outputs."""
-    session, batches = engine.session, engine.batches
-    assert isinstance(session, JacobianSession)
-    together = session.wrt == "input" and not batches.behaviour.interacting
-    batches.most = batches.most if together else 1
-    for run in batches.runs(session.positions):
-        rows, columns = _size(engine, run, outputs)
-        count = len(run.group)
-        fitting = max(1, _AT_ONCE // (rows * columns))
-        batches.most = min(batches.most, fitting)
-        step = fitting if together and not session.is_ragged(run.group) else 1
-        if step >= count:
-            yield _block(run, None, outputs, session.wrt)
-        elif batches.behaviour.in_batch:
-            yield from (_block(run, i, outputs, session.wrt) for i in range(count))
-        else:
-            group = run.group
-            del run
-            for span in spans(count, step):
-                yield _block(session.forward(group.pick(span)), None, outputs, session.wrt)
+class Jacobians:
+    """Every sample's Jacobian; with `outputs`, only that of those flat outputs.
+
+    Attributes:
+        outputs: The shape of the outputs of the first sample, which is the longest known.
+        inputs: The shapes of its inputs.
+    """
+
+    def __init__(self, engine: Engine, outputs: Sequence[int] | None) -> None:
+        session, batches = engine.session, engine.batches
+        assert isinstance(session, JacobianSession)
+        self._engine, self._chosen, self._wrt = engine, outputs, session.wrt
+        self._together = session.wrt == "input" and not batches.behaviour.interacting
+        first = batches.plan(session.positions)[0][: 1 + batches.behaviour.in_batch]
+        run = session.forward(session.read(first.tolist()))
+        self.outputs, self.inputs = _shapes(run, outputs, session.wrt)
+        fitting = self._fitting(run)
+        batches.cap = fitting if self._together else 1
+
+    def _fitting(self, run: Run) -> int:
+        return max(1, _AT_ONCE // math.prod(_size(self._engine, run, self._chosen)))
+
+    def fold(self, tallies: Tallies, add: Callable[[Block], None]) -> None:
+        """Have `add` take the Jacobians into `tallies`, in any order."""
+        engine, session = self._engine, self._engine.session
+
+        def add_block(run: Run, sample: int | None = None) -> None:
+            block = _block(run, sample, self._chosen, self._wrt)
+            add(block)
+            engine.advance(len(block.positions))
+
+        def add_run(run: Run) -> None:
+            count, fitting = len(run.group), self._fitting(run)
+            step = fitting if self._together and not session.is_ragged(run.group) else 1
+            if step >= count:
+                add_block(run)
+            elif engine.batches.behaviour.in_batch:
+                for sample in range(count):
+                    add_block(run, sample)
+            else:
+                for span in spans(count, step):
+                    add_block(session.forward(run.group.pick(span)))
+
+        engine.fold("jacobians", session.positions, tallies, add_run)
 
 
 def _size(engine: Engine, run: Run, outputs: Sequence[int] | None) -> tuple[int, int]:
@@ -94,25 +118,35 @@ def _own_shape(tensor: Tensor, count: int) -> tuple[int, ...]:
     return tuple(tensor.shape[1:] if tensor.shape[:1] == (count,) else tensor.shape)
 
 
+def _shapes(
+    run: Run, outputs: Sequence[int] | None, wrt: str
+) -> tuple[tuple[int, ...], dict[str, tuple[int, ...]]]:
+    """The `outputs` and `inputs` of the run's blocks."""
+    count, taps = len(run.group), run.output.taps
+    shape = _own_shape(run.output.logits, count)
+    if outputs is not None:
+        size = math.prod(shape)
+        if not all(-size <= index < size for index in outputs):
+            raise InputError(
+                f"outputs: sample {run.group.positions[0]} has outputs of shape {list(shape)}. "
+                f"Give flat indices from 0 to {size - 1}."
+            )
+        shape = (len(outputs),)
+    if wrt == "params":
+        return shape, {name: (*p.shape, *[2] * p.is_complex()) for name, p in taps.items()}
+    if count > 1 and any(tap.shape[:1] != (count,) for tap in taps.values()):
+        raise InputError(
+            f"wrt: samples interact, and {wrt} has no row for each. Name another module."
+        )
+    return shape, {name: _own_shape(tap, count) for name, tap in taps.items()}
+
+
 def _block(run: Run, sample: int | None, outputs: Sequence[int] | None, wrt: str) -> Block:
     """The Jacobians of all of a run's samples, or of one `sample` inside its batch."""
     count, taps = len(run.group), run.output.taps
-    shape, output = _own_shape(run.output.logits, count), run.output.logits.reshape(count, -1)
-    if outputs is not None:
-        if not all(-output.shape[1] <= index < output.shape[1] for index in outputs):
-            raise InputError(
-                f"outputs: sample {run.group.positions[0]} has outputs of shape {list(shape)}. "
-                f"Give flat indices from 0 to {output.shape[1] - 1}."
-            )
-        shape, output = (len(outputs),), output[:, list(outputs)]
-    if wrt == "params":
-        inputs = {name: (*p.shape, *[2] * p.is_complex()) for name, p in taps.items()}
-    else:
-        inputs = {name: _own_shape(tap, count) for name, tap in taps.items()}
-        if count > 1 and any(tap.shape[:1] != (count,) for tap in taps.values()):
-            raise InputError(
-                f"wrt: samples interact, and {wrt} has no row for each. Name another module."
-            )
+    shape, inputs = _shapes(run, outputs, wrt)
+    output = run.output.logits.reshape(count, -1)
+    output = output if outputs is None else output[:, list(outputs)]
     chosen = slice(None) if sample is None else slice(sample, sample + 1)
     wanted, groups = list(taps.values()), 1 if wrt == "params" else count
 

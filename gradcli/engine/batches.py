@@ -1,15 +1,18 @@
 """Cutting the samples into batches that the model handles as it would each sample alone."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
+from gradcli import ranks
 from gradcli.engine.behaviour import Behaviour, Restart, examined
 from gradcli.engine.failures import Misfit
+from gradcli.engine.memory import Budget, Crowded, is_out_of_memory
 from gradcli.engine.session import Group, Run, Session
-from gradcli.errors import InputError
+from gradcli.engine.tally import Tally
+from gradcli.errors import InputError, RunError
 from gradcli.layers.solvers import NotConverged
 
 INTERACTING_BATCH = 32
@@ -17,29 +20,45 @@ _LARGEST_BATCH = 2000
 _PROBE = 3
 _PROBE_TOKENS = 256
 _HOST_BYTES = 96 << 20, 256 << 20
+# A batch's peak, in units of its forward pass's results: their gradients, and the checks' too.
+_PEAK = 4
 
 
-class Batches:
+class Batches(Tally):
     """Runs the model over the samples, starting with a probe of three that settles how.
 
     Attributes:
-        most: A limit on the size of batches, other than those of samples that interact.
+        cap: A limit on the size of planned batches, other than those of samples that interact.
+        most: The size of the parts that they are run in, once memory has run out.
         probe: The probe's forward pass, until someone has learned from it or let it go.
         probed: Its samples.
+        largest: The size of the largest batch so far.
+        crowded: Whether memory has run out.
     """
 
-    def __init__(self, session: Session, behaviour: Behaviour | None) -> None:
+    MAXIMA = ("largest", "crowded")
+
+    def __init__(self, session: Session, behaviour: Behaviour | None, most: int) -> None:
         self._session = session
+        self.budget = Budget(session.device, session.settings.memory)
         self._calls: set[str | float] = set()
         self._padding_checked = False
         self._footprint = 1.0
         self.behaviour = behaviour or Behaviour()
         self.probe: Run | None = None
         self.probed: Group | None = None
-        self.largest = 0
-        self.most = sys.maxsize
+        self.largest, self.cap = 0, sys.maxsize
+        self.most, self.crowded = most, most < sys.maxsize
         if session.settings.batch_size != 1 and len(session.positions) > 1:
             self._run_probe(known=behaviour is not None)
+        if session.device.type == "cuda":
+            self._bytes = torch.cuda.get_device_properties(session.device).total_memory // 10
+        else:
+            # Every batch reads all the weights, so a large model is worth a larger batch.
+            weights = sum(parameter.nbytes for parameter in session.parameters.values())
+            self._bytes = max(int(np.clip(8 * weights, *_HOST_BYTES)), 2 * weights)
+        facts = ranks.exchanged("the probe", (self.behaviour, self._bytes, self._footprint))
+        self.behaviour, self._bytes, self._footprint = facts[0]
 
     def _run_probe(self, known: bool) -> None:
         session = self._session
@@ -49,14 +68,14 @@ class Batches:
             short = int(np.count_nonzero(lengths[positions] <= _PROBE_TOKENS))
             positions = positions[-max(_PROBE, short) :]
         size = session.settings.batch_size
-        count = min(_PROBE, len(positions), _PROBE if size == "auto" else size)
+        count = min(_PROBE, len(positions), max(2, self.most), _PROBE if size == "auto" else size)
         # Spread out, so that the probe has several classes and is padded as later batches will be.
         places = np.linspace(0, max(count - 1, 0.75 * (len(positions) - 1)), count).round()
         group = session.read(positions[places.astype(int)].tolist())
         try:
             run = session.forward(group)
         except Exception as error:
-            if not _may_work_apart(error):
+            if not _may_work_apart(error) or is_out_of_memory(error):
                 raise
             self.behaviour = Behaviour(solitary=True)
             return
@@ -81,7 +100,7 @@ class Batches:
             suspects = np.linspace(0, len(run.group) - 1, 8).round().astype(int)
             behaviour = self._examined(run, set(suspects.tolist()))
             if behaviour != self.behaviour:
-                raise Restart(behaviour)
+                raise Restart(behaviour, self.most)
 
     def _longest_first(self, positions: np.ndarray) -> np.ndarray:
         lengths = self._session.samples.lengths
@@ -97,59 +116,89 @@ class Batches:
             return session.settings.batch_size
         if self.behaviour.interacting:
             return INTERACTING_BATCH
-        if session.device.type == "cuda":
-            budget = torch.cuda.get_device_properties(session.device).total_memory // 10
-        else:
-            # Every batch reads all the weights, so a large model is worth a larger batch.
-            weights = sum(parameter.nbytes for parameter in session.parameters.values())
-            budget = max(int(np.clip(8 * weights, *_HOST_BYTES)), 2 * weights)
-        lengths = session.samples.lengths
-        each = self._footprint * (1 if lengths is None else max(1, lengths[first]))
-        size = int(np.clip(budget // each, 1 + self.behaviour.sociable, _LARGEST_BATCH))
+        size = self._bytes // self._each(first)
+        size = int(np.clip(size, 1, _LARGEST_BATCH))
         return size - size % (8 if size > 16 else min(2, size))  # to share out among threads
 
-    def runs(self, positions: np.ndarray, whole: bool = False) -> Iterator[Run]:
-        """Forward passes over `positions`, in any order.
+    def _each(self, position: int) -> float:
+        """The bytes of one sample's results in a batch in which this one is the longest."""
+        lengths = self._session.samples.lengths
+        return self._footprint * (1 if lengths is None else max(1, lengths[position]))
+
+    def plan(self, positions: np.ndarray, whole: bool = False) -> list[np.ndarray]:
+        """The batches, in the same order in every pass and whatever memory is free.
 
         With `whole`, the positions are a minibatch, which samples that interact must share.
         """
-        if self._session.samples.lengths is not None and not self.behaviour.interacting:
+        if whole and self.behaviour.interacting:
+            return [positions]
+        if self.behaviour.interacting:
+            return self._cut(positions, self._size)
+        if self._session.samples.lengths is not None:
             positions = self._longest_first(positions)
-        together = whole and self.behaviour.interacting
-        start = 0
+        return self._cut(positions, lambda first: min(self._size(first), self.cap))
+
+    def _cut(self, positions: np.ndarray, size: Callable[[int], int]) -> list[np.ndarray]:
+        parts, start = [], 0
         while start < len(positions):
-            stop = len(positions) if together else start + self._size(positions[start])
-            if not self.behaviour.interacting:
-                stop = min(stop, start + max(self.most, 1 + self.behaviour.sociable))
+            stop = start + max(size(positions[start]), 1 + self.behaviour.sociable)
             if self.behaviour.sociable and stop == len(positions) - 1:
                 stop += 1
-            yield from self._runs(self._session.read(positions[start:stop].tolist()))
+            parts.append(positions[start:stop])
             start = stop
+        return parts
 
-    def _runs(self, group: Group) -> Iterator[Run]:
+    def _fitting(self, first: int) -> int:
+        """How many samples memory allows. A batch size of the user's yields only to a budget."""
+        most = self.most
+        if self.budget.stated or self._session.settings.batch_size == "auto":
+            most = min(most, self.budget.fitting(_PEAK * self._each(first)))
+        return most
+
+    def run(self, batch: np.ndarray, add: Callable[[Run], None]) -> None:
+        """Hand `add` the forward pass of a planned batch, in parts if it cannot be run whole."""
+        for part in [batch] if self.behaviour.interacting else self._cut(batch, self._fitting):
+            groups = [self._session.read(part.tolist())]
+            while groups:
+                group = groups.pop()
+                groups += [group.pick(part) for part in reversed(self._tried(group, add))]
+
+    def _tried(self, group: Group, add: Callable[[Run], None]) -> list[Sequence[int]]:
+        """Run the group and add it, or else give the parts to try instead."""
         divisible = len(group) > 1 and not self.behaviour.interacting
-        parts: list[Sequence[int]] = []
+        halves: list[Sequence[int]] = [range(len(group) // 2), range(len(group) // 2, len(group))]
+        run = None
         try:
             run = self._session.forward(group)
-        except Exception as error:
-            if not (divisible and _may_work_apart(error)):
-                raise
-            # Halving finds the sample at fault, or batches small enough to work.
-            parts = [range(len(group) // 2), range(len(group) // 2, len(group))]
-        else:
             finite = run.losses.isfinite().tolist()
             if divisible and not self.behaviour.sociable and not all(finite):
                 # A NaN must not leak into the others' rows, nor hide who owns them.
-                parts = [[i] for i, fine in enumerate(finite) if not fine]
-                parts += [[i for i, fine in enumerate(finite) if fine]] if any(finite) else []
-                del run
-        if not parts:
+                parts: list[Sequence[int]] = [[i] for i, fine in enumerate(finite) if not fine]
+                return parts + [[i for i, fine in enumerate(finite) if fine]] * any(finite)
             if self._is_new(run):
                 self.examine(run)
-            self.largest = max(self.largest, len(group))
-            yield run
-        for part in parts:
-            yield from self._runs(group.pick(part))
+            add(run)
+        except Exception as error:
+            if is_out_of_memory(error):
+                self._shrink(len(group))
+                if run is not None and not isinstance(error, Crowded):
+                    raise Restart(self.behaviour, self.most) from None
+            elif run is not None or not (divisible and _may_work_apart(error)):
+                raise
+            return halves  # which finds the sample at fault, or batches small enough to work
+        self.largest = max(self.largest, len(group))
+        return []
+
+    def _shrink(self, count: int) -> None:
+        """Halve the limit on batches, after memory ran out on one of `count` samples."""
+        if self.behaviour.interacting:
+            raise RunError(
+                f"Memory ran out on a batch of {count}. Its samples interact, so halving it would "
+                "change the result. Choose a smaller --batch-size or --draw-size."
+            ) from None
+        if count < 2 * (1 + self.behaviour.sociable):
+            raise out_of_memory(self._session) from None
+        self.most, self.crowded = min(self.most, (count + 1) // 2), True
 
     def _is_new(self, run: Run) -> bool:
         """Whether the batch made calls, or had padding, that the forward check has not covered."""
@@ -158,6 +207,14 @@ class Batches:
         if any(isinstance(call, str) and call not in self._calls for call in run.watch.trace):
             return True
         return not self._padding_checked and self._session.is_ragged(run.group)
+
+
+def out_of_memory(session: Session) -> RunError:
+    """The error for when no smaller batch can help."""
+    return RunError(
+        f"Memory ran out on {session.device}, even with the smallest batch. Narrow --params, "
+        "shorten the samples, or use a smaller --dtype."
+    )
 
 
 def _may_work_apart(error: Exception) -> bool:

@@ -1,5 +1,6 @@
 """The forward check: is a sample's loss the same in its batch as alone, and if not, why not?"""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 from gradcli.engine.loop import plain_gradients
 from gradcli.engine.precision import tolerance
 from gradcli.engine.session import Run, Session
+from gradcli.errors import Recoverable
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,16 @@ class Behaviour:
         return self.interacting or self.random or self.sociable
 
 
-class Restart(Exception):
-    """A late batch showed that the samples before it were batched wrongly."""
+class Restart(Recoverable):
+    """A batch showed that the samples need other batching, after some of them were counted.
 
-    def __init__(self, behaviour: Behaviour) -> None:
-        super().__init__()
-        self.behaviour = behaviour
+    Attributes:
+        most: The largest batch to use, where memory ran out.
+    """
+
+    def __init__(self, behaviour: Behaviour | None, most: int = sys.maxsize) -> None:
+        super().__init__(behaviour, most)
+        self.behaviour, self.most = behaviour, most
 
 
 class _Outcome(NamedTuple):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradcli.engine.backward import pulled_back
@@ -18,8 +17,10 @@ from gradcli.engine.gradients import Gradients
 from gradcli.engine.graph import Edge, Graph, Site, SiteKey, is_opaque, kind, shape_of
 from gradcli.engine.layouts import Layouts
 from gradcli.engine.loop import each_sample
+from gradcli.engine.memory import is_out_of_memory, uncounted
 from gradcli.engine.pieces import Piece
 from gradcli.engine.session import Run, Session
+from gradcli.engine.tally import Tally
 from gradcli.engine.verify import disagreeing
 from gradcli.layers.solvers import NotConverged
 
@@ -32,16 +33,17 @@ def counts_the_batch(node: object) -> bool:
     return kind(node).startswith("Embedding") and getattr(node, "_saved_scale_grad_by_freq", False)
 
 
-class Capture:
+class Capture(Tally):
     """Holds what earlier batches have shown.
 
     With `surrogate`, the runs' losses are stand-ins that a new forward pass would not reproduce.
 
     Attributes:
-        paths: The slowest path that each parameter has taken.
-        reasons: Why, for those on the loop.
+        reasons: Why each parameter that has been on the loop was.
         reached: The parameters that some loss has depended on.
     """
+
+    MAXIMA = ("reasons", "reached", "_generic")
 
     def __init__(self, session: Session, batches: Batches, surrogate: bool = False) -> None:
         self._session, self._batches = session, batches
@@ -55,9 +57,13 @@ class Capture:
             for name, parameter in session.parameters.items()
             if parameter.is_complex() or parameter._backward_hooks
         }
-        self.paths: dict[str, Path] = dict.fromkeys(session.parameters, "rule")
+        self._generic: set[str] = set()
         self.reasons: dict[str, str] = {}
         self.reached: set[str] = set()
+
+    def path(self, name: str) -> Path:
+        """The slowest path that the parameter has taken."""
+        return "loop" if name in self.reasons else "generic" if name in self._generic else "rule"
 
     def learn(self) -> None:
         """Run the self-checks on the probe, so that larger batches like it need none."""
@@ -69,14 +75,14 @@ class Capture:
         """The run's gradients; in several parts where looped ones would not fit in memory."""
         if not self._learned:
             self.learn()
-        cut, looped = self.cut(run)
-        pieces = {name: cut.pieces.get(name, []) if cut else [] for name in self.paths}
+        with uncounted():
+            cut, looped = self.cut(run)
+        pieces = {n: cut.pieces.get(n, []) if cut else [] for n in self._session.parameters}
         del cut
         whole = Gradients(run.group.positions, run.losses.detach(), run.columns, pieces)
         if not looped:
             yield whole
             return
-        self.paths.update(dict.fromkeys(looped, "loop"))
         self.reasons.update(looped)
         session, in_batch = self._session, self._batches.behaviour.in_batch
         numel = sum(math.prod(session.shapes[name]) for name in looped)
@@ -95,15 +101,16 @@ class Capture:
     def cut(self, run: Run) -> tuple[Cut | None, dict[str, str]]:
         """The cut for the parameters that pass every check, and the reason for each other one."""
         looped = dict(self._always_looped)
-        if run.losses.grad_fn is None or len(looped) == len(self.paths):
+        if run.losses.grad_fn is None or len(looped) == len(self._session.parameters):
             return None, looped
         try:
             return self._checked_cut(run, looped), looped
-        except (Restart, NotConverged, torch.OutOfMemoryError):
-            raise
         except Exception as error:
+            if isinstance(error, Restart | NotConverged) or is_out_of_memory(error):
+                raise
             # Such as a custom backward that cannot run twice. The loop raises any real fault.
-            return None, dict.fromkeys(self.paths, f"{type(error).__name__} in a backward pass")
+            reason = f"{type(error).__name__} in a backward pass"
+            return None, dict.fromkeys(self._session.parameters, reason)
 
     def _unlooped(self, looped: dict[str, str]) -> dict[str, Tensor]:
         return {name: p for name, p in self._session.parameters.items() if name not in looped}
@@ -118,7 +125,7 @@ class Capture:
             if path == "generic" and self._loop_is_cheaper(run, graph, use.edge, sites[site]):
                 looped.update(dict.fromkeys(use.sources, f"no rule for {kind(site.node)}"))
             elif path == "generic":
-                self.paths.update({name: path for name in use.sources if name not in self.reasons})
+                self._generic.update(use.sources)
         pieces = gathered(graph, parts, self._unlooped(looped))
         self._verify(run, graph, sites, parts, pieces)
         looped.update(self._always_looped)

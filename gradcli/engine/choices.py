@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradcli.engine.memory import parsed_size
 from gradcli.errors import InputError, listing, suggestion
 from gradcli.loading.problem import Settings
 
@@ -50,6 +51,8 @@ def validate(settings: Settings) -> None:
         require_count("batch_size", settings.batch_size)
     if settings.limit is not None:
         require_count("limit", settings.limit)
+    if settings.memory is not None:
+        parsed_size(settings.memory)
 
 
 def device_of(settings: Settings) -> torch.device:

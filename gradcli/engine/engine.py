@@ -1,8 +1,9 @@
 """What analyses call: passes over the samples that yield per-sample or mean gradients."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,17 +15,17 @@ from gradcli.engine.capture import Capture, counts_the_batch
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.graph import is_opaque, walk
 from gradcli.engine.loop import plain_gradients
+from gradcli.engine.memory import uncounted
+from gradcli.engine.passes import Passes
 from gradcli.engine.precision import working
 from gradcli.engine.preconditioner import Preconditioner, unwrap
 from gradcli.engine.session import Run, Session
+from gradcli.engine.tally import Tallies, Tally
 from gradcli.layers.adjoint import is_adjoint
-
-Advance = Callable[[int], None]
-"""Reports that so many more samples are done."""
 
 
 @dataclass
-class Total:
+class Total(Tally):
     """Summed gradients and losses.
 
     Attributes:
@@ -32,6 +33,8 @@ class Total:
         count: The samples in the sums.
         nonfinite: The samples whose loss or gradient was not finite.
     """
+
+    SUMS = ("sums", "loss", "count", "nonfinite")
 
     sums: dict[str, Tensor] = field(default_factory=dict)
     loss: float = 0.0
@@ -48,67 +51,91 @@ class Total:
 
 
 class Engine:
-    """Computes gradients for an open session."""
+    """Computes gradients for an open session. `gradcli.engine.tally` says how to write a pass."""
 
-    def __init__(self, session: Session, behaviour: Behaviour | None, per_sample: bool) -> None:
+    def __init__(
+        self, session: Session, behaviour: Behaviour | None, most: int, per_sample: bool
+    ) -> None:
         self.session = session
         self.sizes = {name: math.prod(shape) for name, shape in session.shapes.items()}
         unwrap(session.model)
-        self.probe(behaviour, per_sample)
-        self.tract = Preconditioner(session, self.batches)
+        self.probe(behaviour, most, per_sample)
+        self._passes = Passes(session, self._findings)
+        self.advance = self._passes.advance
+        self.tract = Preconditioner(session, self.batches.behaviour, self.fold)
         self._skipped: list[int] | None = None
 
-    def probe(self, behaviour: Behaviour | None, per_sample: bool) -> None:
+    def probe(self, behaviour: Behaviour | None, most: int, per_sample: bool) -> None:
         """Settle, on a few samples, how to batch the model as it now is and take it apart."""
-        self.batches = Batches(self.session, behaviour)
+        self.batches = Batches(self.session, behaviour, most)
         self.capture = Capture(self.session, self.batches)
         if per_sample:
             self.capture.learn()
         self.batches.probe = None
 
-    def stage(self, name: str, total: int) -> Advance:
-        """Begin reporting progress through `total` samples."""
-        report, done = self.session.settings.progress, 0
+    def _findings(self) -> Tallies:
+        return dict(enumerate((self.batches, self.capture, self.tract, self.session.equilibria)))
 
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            if report is not None:
-                report(name, done, total)
+    def reserve(self, bytes_per_weight: int, what: str) -> None:
+        """Make room for totals with an entry for each weight, or refuse them."""
+        self.batches.budget.reserve(bytes_per_weight * sum(self.sizes.values()), what)
 
-        advance(0)
-        return advance
+    def fold(
+        self,
+        stage: str,
+        positions: np.ndarray,
+        tallies: Tallies,
+        add: Callable[[Run], None],
+        whole: bool = False,
+    ) -> None:
+        """Have `add` take each batch's forward pass into `tallies`. Passes repeat exactly.
 
-    def gradients(self, stage: str, positions: np.ndarray) -> Iterator[Gradients]:
-        """Every sample's gradient, a batch at a time and in any order. Passes repeat exactly.
-
-        A batch's gradients are gone once the next is asked for.
+        With `whole`, the positions are one minibatch.
         """
-        advance = self.stage(stage, len(positions))
-        for run in self.batches.runs(positions):
-            for gradients in self.capture.gradients(run):
-                yield gradients
-                advance(len(gradients))
-                gradients.pieces.clear()  # or the caller's loop variable would hold two batches
-            del run
+        plan = self.batches.plan(positions, whole)
+        self.fold_units(stage, plan, tallies, lambda k: self.batches.run(plan[k], add))
 
-    def total(self, positions: np.ndarray, advance: Advance, whole: bool = False) -> Total:
+    def fold_units(
+        self,
+        stage: str,
+        units: Sequence[np.ndarray],
+        tallies: Tallies,
+        work: Callable[[int], None],
+        given: Any = None,
+    ) -> None:
+        """`Passes.fold`, for work that is not a batch at a time."""
+        self._passes.fold(stage, units, tallies, work, (repr(self.batches.behaviour), given))
+
+    def fold_gradients(
+        self, stage: str, positions: np.ndarray, tallies: Tallies, add: Callable[[Gradients], None]
+    ) -> None:
+        """Have `add` take every sample's gradient into `tallies`, a batch at a time."""
+
+        def add_run(run: Run) -> None:
+            for gradients in self.capture.gradients(run):
+                add(gradients)
+                self.advance(len(gradients))
+
+        self.fold(stage, positions, tallies, add_run)
+
+    def total(self, stage: str, positions: np.ndarray, whole: bool = False) -> Total:
         """The sum of the samples' gradients; under `skip_nonfinite`, of the finite ones.
 
         With `whole`, the positions are one minibatch.
         """
         total = Total()
-        for run in self.batches.runs(positions, whole):
+
+        def add(run: Run) -> None:
             if not (self._adds_up(run) and self._add_plainly(run, total)):
                 for gradients in self.capture.gradients(run):
                     self._add_by_sample(gradients, total)
-            advance(len(run.group))
-            del run
+
+        self.fold(stage, positions, total, add, whole)
         return total
 
     def nonfinite(self, positions: np.ndarray) -> list[int]:
         """The samples whose loss or gradient is not finite. This takes a pass."""
-        return self.total(positions, self.stage("screening", len(positions))).nonfinite
+        return self.total("screening", positions).nonfinite
 
     def usable(self) -> tuple[np.ndarray, list[int]]:
         """The samples under study less those that `skip_nonfinite` leaves out, and the latter."""
@@ -131,7 +158,8 @@ class Engine:
     def _add_plainly(self, run: Run, total: Total) -> bool:
         """Add the batch by one backward pass, unless something in it is not finite."""
         loss = run.losses.sum()
-        sums = plain_gradients(loss, self.session.parameters, retain=True)
+        with uncounted():
+            sums = plain_gradients(loss, self.session.parameters, retain=True)
         self.capture.reached.update(sums)
         figures = [loss.double(), *(part.sum().double() for part in sums.values())]
         if not torch.stack(figures).isfinite().all():

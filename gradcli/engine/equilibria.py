@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from gradcli.engine.choices import require_choice
 from gradcli.engine.rewrites import Plain
 from gradcli.engine.standin import StandIn
+from gradcli.engine.tally import Tally
 from gradcli.engine.watch import Watch
 from gradcli.errors import InputError
 from gradcli.layers.equilibrium import Equilibrium, Method, Step
@@ -27,13 +28,15 @@ _NOTABLE_DISTANCE = 0.01
 
 
 @dataclass
-class Tally:
+class Solves(Tally):
     """What the solves have shown.
 
     Attributes:
         residual: The largest relative residual of any solve.
         figures: For `forward` and `backward` (evaluations) and `radius`, each sample's largest.
     """
+
+    MAXIMA = ("residual", "figures")
 
     residual: float = 0.0
     figures: dict[str, dict[int, float]] = field(default_factory=dict)
@@ -84,7 +87,7 @@ class _Followed(Equilibrium):
         return linear
 
 
-class Equilibria:
+class Equilibria(Tally):
     """Takes over a borrowed model's equilibrium layers; giving the model back restores them.
 
     Attributes:
@@ -92,10 +95,12 @@ class Equilibria:
         measure_radius: Whether `ift` layers also tally their spectral radius.
     """
 
+    MAXIMA = ("tally", "_stand_in")
+
     def __init__(self, model: nn.Module, section: Mapping[str, Any] | None) -> None:
         self._model = model
         self.layers: list[Equilibrium] = []
-        self.tally = Tally()
+        self.tally = Solves()
         self.positions: list[int] = []
         self.measure_radius = False
         self._stand_in: StandIn | None = None

@@ -8,17 +8,23 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from gradcli import ranks
 from gradcli.engine.forms import Indexed, Outer, step_for
 from gradcli.engine.pieces import Piece
 from gradcli.engine.precision import working
 from gradcli.engine.spreads import Spread, spread_of, spread_of_single_rows
+from gradcli.engine.tally import Tally
 
 # Small forms wait until they have this many samples, as each merge is a pass over the totals.
 _WAITING = 1024
 
 
-class Moments:
+class Moments(Tally):
     """Totals for the parameters of the given sizes."""
+
+    SUMS = ("count", "_totals")
+    BYTES = 24
+    """For each weight: its totals, and one batch's figures."""
 
     def __init__(self, sizes: Mapping[str, int], device: torch.device, dtype: torch.dtype) -> None:
         self.count = 0
@@ -42,19 +48,21 @@ class Moments:
         return mean, variance
 
 
-class _Totals:
+class _Totals(Tally):
     """One parameter's totals.
 
     Gradients that cover the parameter are merged about their mean. Those that touch a part of it
     go into plain float64 sums, in which the zeros elsewhere cost nothing.
     """
 
+    SUMS = ("_count", "_centred", "_sums", "_waiting")
+
     def __init__(self, numel: int, device: torch.device) -> None:
         self._numel, self._device = numel, device
         self._count = 0
         self._centred: Tensor | None = None
         self._sums: Tensor | None = None
-        self._waiting: list[Outer] = []
+        self._waiting: list[tuple[Tensor, Tensor]] = []
 
     def _zeros(self) -> Tensor:
         return torch.zeros(2, self._numel, dtype=torch.float64, device=self._device)
@@ -70,17 +78,30 @@ class _Totals:
                 self._merge(part.count, spread_of(part))
 
     def _wait(self, form: Outer) -> None:
-        if self._waiting and form.shape != self._waiting[0].shape:
+        if self._waiting and form.shape != Outer(*self._waiting[0]).shape:
             self._flush()
-        self._waiting.append(form)
-        count = sum(form.count for form in self._waiting)
+        self._waiting.append((form.left, form.right))
+        count = sum(len(left) for left, _ in self._waiting)
         if count >= min(_WAITING, step_for(sum(form.shape), self._device)):
             self._flush()
 
     def _flush(self) -> None:
         if self._waiting:
-            forms, self._waiting = self._waiting, []
+            forms, self._waiting = [Outer(*factors) for factors in self._waiting], []
             self._merge(sum(form.count for form in forms), spread_of_single_rows(forms))
+
+    def before_merging(self) -> None:
+        """Take the deviations about the mean of all ranks, so that they add."""
+        self._flush()
+        count = sum(ranks.exchanged("the counts of moments", self._count))
+        if count:
+            self._centred = self._zeros() if self._centred is None else self._centred
+            common = self._centred[0] * (self._count / count)
+            ranks.combine(common)
+            for mean, deviations, overall in _chunks(*self._centred, common):
+                shift = mean.sub_(overall)
+                deviations.addcmul_(shift, shift, value=self._count)
+                torch.mul(overall, ranks.leads(), out=mean)
 
     def _merge(self, count: int, spread: Spread) -> None:
         if self._centred is None:

@@ -4,7 +4,6 @@ A chosen layer's forward pass is swapped for one whose graph holds X(C + λI)⁻
 path of the engine then gives TrAct's gradient, for tied, reused and derived weights too.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -14,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradcli.engine.batches import Batches
+from gradcli.engine.behaviour import Behaviour
 from gradcli.engine.graph import Node, walk
 from gradcli.engine.session import Run, Session
+from gradcli.engine.tally import Tally, Totals
 from gradcli.errors import RunError
 from gradcli.layers.rows import Layer, applied, row_blocks
 from gradcli.layers.tract import TrAct, damped_inverse, rerouted
@@ -36,16 +36,21 @@ def _plain(layer: Layer, input: Tensor) -> Tensor:
     return applied(layer, input, layer.weight)
 
 
-class Preconditioner:
+class Preconditioner(Tally):
     """Does nothing outside `holding`.
+
+    Args:
+        fold: `Engine.fold`.
 
     Attributes:
         lambdas: λ for each layer that is held.
         seen: The layers for which some pass has found rows.
     """
 
-    def __init__(self, session: Session, batches: Batches) -> None:
-        self._session, self._batches = session, batches
+    MAXIMA = ("seen",)
+
+    def __init__(self, session: Session, behaviour: Behaviour, fold: Callable[..., None]) -> None:
+        self._session, self._behaviour, self._fold = session, behaviour, fold
         self._layers: Mapping[str, Layer] = {}
         self._inverses: dict[str, Tensor] = {}
         self._calls: list[_Call] | None = None
@@ -92,28 +97,25 @@ class Preconditioner:
     def fit(self, minibatch: np.ndarray) -> None:
         """Precondition by this minibatch's own C."""
         if self._layers:
-            self.apply(self.moments(minibatch, lambda _: None, whole=True))
+            self.apply(self.moments(minibatch, whole=True))
 
-    def moments(
-        self, positions: np.ndarray, advance: Callable[[int], None], whole: bool = False
-    ) -> dict[str, Tensor]:
+    def moments(self, positions: np.ndarray, whole: bool = False) -> dict[str, Tensor]:
         """Each layer's C, as (groups, width, width), over the samples whose loss is finite."""
-        sums: dict[str, Tensor] = {}
-        counts: dict[str, int] = defaultdict(int)
-        calls: list[_Call] = []
+        products, counts, calls = Totals(), Totals(), list[_Call]()
+
+        def add(run: Run) -> None:
+            for name, inputs in self._inputs(run, calls):
+                for block in row_blocks(self._layers[name], inputs):
+                    products.add(name, block.mT @ block)
+                    counts.add(name, block.shape[1])
+            calls.clear()
+
         self._calls = calls
         try:
-            for run in self._batches.runs(positions, whole):
-                for name, inputs in self._inputs(run, calls):
-                    for block in row_blocks(self._layers[name], inputs):
-                        term = block.mT @ block
-                        sums[name] = sums[name].add_(term) if name in sums else term
-                        counts[name] += block.shape[1]
-                calls.clear()
-                advance(len(run.group))
-                del run
+            self._fold("layer inputs", positions, {0: products, 1: counts}, add, whole)
         finally:
             self._calls = None
+        sums = products.sums
         for name, total in sums.items():
             if not total.isfinite().all():
                 raise RunError(
@@ -121,14 +123,14 @@ class Preconditioner:
                     "Leave their samples out with --skip-nonfinite."
                 )
         self.seen.update(sums)
-        return {name: total / counts[name] for name, total in sums.items()}
+        return {name: total / counts.sums[name] for name, total in sums.items()}
 
     def _inputs(self, run: Run, calls: list[_Call]) -> Iterator[tuple[str, Tensor]]:
         """The inputs of the calls that the run's losses depend on, free of padding."""
         if not run.losses.isfinite().all():
             return
         extents = np.array(self._session.extents(run.group))
-        behaviour, sizes = self._batches.behaviour, np.unique(extents)
+        behaviour, sizes = self._behaviour, np.unique(extents)
         if len(sizes) == 1 or behaviour.interacting or behaviour.sociable:
             nodes = walk(run.losses.grad_fn)
             yield from [(name, inputs) for name, node, inputs in calls if node in nodes]

@@ -11,13 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from gradcli import randomness
+from gradcli import randomness, ranks
+from gradcli.digests import digest
 from gradcli.engine import choices
 from gradcli.engine.borrow import borrowed, default_dtype, plain_torch, state_of
 from gradcli.engine.equilibria import Equilibria
 from gradcli.engine.failures import blaming, described, described_inputs
 from gradcli.engine.heap import kept_heap
+from gradcli.engine.journal import samples_digest
 from gradcli.engine.precision import working
+from gradcli.engine.reading import Reader
 from gradcli.engine.rewrites import Plain
 from gradcli.engine.watch import Watch
 from gradcli.errors import InputError
@@ -80,15 +83,16 @@ class Session:
     def __init__(self, problem: Problem, settings: Settings, per_sample: bool) -> None:
         choices.validate(settings)
         self.model, self.samples, self.loss = problem.model, problem.samples, problem.loss
-        self.settings = settings
+        self.settings, self.journal = settings, problem.journal
         self.device = choices.device_of(settings)
         self.dtype = choices.dtype_of(settings, self.model)
         self.positions = choices.positions_of(settings, len(self.samples))
+        self.reader = Reader(self.samples, settings.seed, ahead=self.device.type == "cuda")
         self.parameters: dict[str, Tensor] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._implicit = problem.implicit
         self._per_sample, self._copies = per_sample, not problem.disposable
-        self._labels_checked = False
+        self._labels_checked = self._pins = False
         self._state: list[Tensor] = []
         self._buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
         self._versions: list[int] = []
@@ -107,7 +111,9 @@ class Session:
             plain_torch(self.device, self.settings.tf32),
             default_dtype(dtype),
             borrowed(self.model, lambda tensor: self._moved(tensor, dtype, self._copies)),
+            self.reader,
         ):
+            self._identify()
             self.model.train(self.settings.mode == "train")
             self.equilibria = Equilibria(self.model, self._implicit)
             self.parameters = self._chosen()
@@ -125,7 +131,22 @@ class Session:
                 for name, buffer in module.named_buffers(recurse=False)
             ]
             self._versions = [-1] * len(self._buffers)
+            self._pins = self.device.type == "cuda"  # only now, since pinned memory is never freed
             yield
+
+    def _identify(self) -> None:
+        """Tell the journal which weights these are, and see that all ranks have the same."""
+        if self.journal is None and ranks.size() == 1:
+            return
+        weights = digest(list(self.model.parameters()))
+        if self.journal is not None:
+            self.journal.begin(weights)
+        if ranks.size() > 1:
+            ranks.use(self.device)
+            ranks.require_alike("their weights", ranks.exchanged("the weights", weights))
+            group = self.read(self.positions[:: 1 + len(self.positions) // 8].tolist())
+            data = len(self.samples), samples_digest(self.samples, group.positions, group.items)
+            ranks.require_alike("their data", ranks.exchanged("the data", data))
 
     def _keeps_large_blocks(self) -> bool:
         return True
@@ -137,7 +158,10 @@ class Session:
         return self.model(*batch.args, **batch.kwargs)
 
     def read(self, positions: Sequence[int]) -> Group:
-        return Group(list(positions), self.samples.read(positions, self.settings.seed))
+        group = Group(list(positions), self.reader.read(list(positions)))
+        if self.journal is not None:
+            self.journal.saw(group.positions, group.items)
+        return group
 
     def extents(self, group: Group) -> Sequence[int]:
         """A measure of each sample's size; all zero where the data has one shape."""
@@ -149,6 +173,12 @@ class Session:
 
     def forward(self, group: Group, watched: bool = True, variation: int = 0) -> Run:
         """Run the model and the loss. The same group and `variation` give the same dropout."""
+        with self.reader.generators:
+            run = self._forward(group, watched, variation)
+        self.reader.read_ahead()
+        return run
+
+    def _forward(self, group: Group, watched: bool, variation: int) -> Run:
         randomness.reseed(self.settings.seed, group.positions[0], variation, device=self.device)
         self._reset_buffers()
         with blaming(group.positions):
@@ -211,18 +241,19 @@ class Session:
                 dtype = working(dtype).to_complex()
             elif not value.is_floating_point():
                 dtype = None
-            return (
-                value.detach()
-                .to(self.device, dtype, copy=fresh)
-                .requires_grad_(value.requires_grad)
-            )
+            # From pinned memory, the copy to a GPU does not hold up the host.
+            pinned = self._pins and value.is_cpu and value.layout == torch.strided
+            pinned = pinned and value.is_contiguous()
+            source = value.detach().pin_memory() if pinned else value.detach()
+            moved = source.to(self.device, dtype, non_blocking=pinned, copy=fresh)
+            return moved.requires_grad_(value.requires_grad)
         if isinstance(value, PackedSequence):  # its batch sizes must stay on the host
             packed: Any = value._replace(data=self._moved(value.data, dtype))
             return packed.to(self.device)
         if isinstance(value, Mapping):
-            moved: Any = copy(value)
-            moved.update({key: self._moved(item, dtype) for key, item in value.items()})
-            return moved
+            mapping: Any = copy(value)
+            mapping.update({key: self._moved(item, dtype) for key, item in value.items()})
+            return mapping
         if isinstance(value, tuple | list):
             items = [self._moved(item, dtype) for item in value]
             return getattr(value, "_make", type(value))(items)

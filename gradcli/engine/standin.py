@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcli.engine.precision import widened
+from gradcli.engine.tally import Tally
 from gradcli.errors import InputError
 from gradcli.layers.equilibrium import Equilibrium, rewinder
 from gradcli.layers.fixed_point import zeros_like_first
@@ -16,7 +17,7 @@ from gradcli.layers.updates import over, row_norms
 State = Tensor | Sequence[Tensor]
 
 
-class StandIn:
+class StandIn(Tally):
     """Takes the place of a layer's `forward`.
 
     The layer's own `forward` still runs, to show what it returns around the state, and the state
@@ -25,6 +26,8 @@ class StandIn:
     Attributes:
         distance: The furthest that the layer's own state has been from ours for any sample.
     """
+
+    MAXIMA = ("distance",)
 
     def __init__(
         self, model: nn.Module, layer: nn.Module, cell: nn.Module | None, equilibrium: Equilibrium

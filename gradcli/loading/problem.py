@@ -34,7 +34,6 @@ class Options(TypedDict, total=False):
     tf32: bool
     checkpoints: Checkpoints | None
     memory: int | str | None
-    resume: str | Path | None
     progress: Progress | None
 
 
@@ -53,7 +52,6 @@ class Settings:
     tf32: bool = False
     checkpoints: Checkpoints | None = None
     memory: int | str | None = None
-    resume: str | Path | None = None
     progress: Progress | None = None
 
     def updated(self, options: Options) -> Self:
@@ -84,12 +82,14 @@ class Problem:
     Attributes:
         disposable: Set it if the model will not be used again. Analyses then keep no copy of its
             weights, so a forward pass that writes to them is not undone.
+        journal: Where a command keeps the state that `--resume` continues from.
         recipe: The recipe that it was loaded from, if any.
         weight_notes: Those of `notes` that no longer hold once a checkpoint replaces the weights.
         rebuild: For a Hugging Face recipe, loads the model in a `save_pretrained` folder.
     """
 
     disposable = False
+    journal: Any = None
     recipe: Recipe | None = None
     weight_notes: Sequence[str] = ()
     rebuild: Callable[[Path], LoadedModel] | None = None
