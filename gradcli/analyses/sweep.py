@@ -95,7 +95,7 @@ def joined(results: Mapping[str, Result]) -> Result:
     """One result from those of each checkpoint, by label. Its summary is that of the last."""
     tables = {label: result.table for label, result in results.items()}
     table = pd.concat(tables, names=["checkpoint"]).reset_index(0).reset_index(drop=True)
-    label, last = next(reversed(results.items()))
+    label, last = list(results.items())[-1]
     return replace(
         last,
         table=table,

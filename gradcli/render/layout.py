@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from textwrap import indent
 
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 from rich.cells import cell_len, chop_cells
 
 from gradcli.render.cells import cells
@@ -63,7 +64,7 @@ def fit(table: pd.DataFrame, width: int, keep: str | None) -> Layout:
     """Lay `table` out in `width` cells, one space apart. The first column and `keep` stay."""
     layout = Layout(
         [
-            Column(str(name), str(name), cells(values), pd.api.types.is_numeric_dtype(values))
+            Column(str(name), str(name), _cells(table, str(name)), is_numeric_dtype(values))
             for name, values in table.items()
         ]
     )
@@ -76,6 +77,14 @@ def fit(table: pd.DataFrame, width: int, keep: str | None) -> Layout:
         if layout.width < width:
             column.indent()
     return layout
+
+
+def _cells(table: pd.DataFrame, name: str) -> list[str]:
+    """The two ends of a trend share one notation, so that they compare at a glance."""
+    ends = [other for other in table if str(other).startswith(("first_", "last_"))]
+    if name not in ends:
+        return cells(table[name])
+    return cells(pd.concat([table[end] for end in (name, *ends)]))[: len(table)]
 
 
 def _width(texts: list[str]) -> int:

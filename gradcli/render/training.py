@@ -36,7 +36,8 @@ def _aligned(keys: pd.DataFrame, count: int) -> bool:
 def _thinned(section: Section) -> Section:
     """Of very many checkpoints, some that are evenly spaced."""
     if (count := len(section.rows)) > LONGEST_WHOLE:
-        section.rows = section.rows.iloc[np.linspace(0, count - 1, ROWS_WHEN_CUT).round()]
+        places = np.linspace(0, count - 1, ROWS_WHEN_CUT).round().astype(int)
+        section.rows = section.rows.iloc[places]
         section.remarks.append(f"{ROWS_WHEN_CUT} of {count:,} checkpoints, evenly spaced.")
     return section
 
