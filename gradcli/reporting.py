@@ -13,7 +13,7 @@ from gradcli.loading.problem import Options, Problem
 from gradcli.record import record_text
 from gradcli.render.report.folder import PAGE, check_folder, write_folder
 from gradcli.render.report.gallery import galleries
-from gradcli.render.report.page import FINDING_COLUMNS, page
+from gradcli.render.report.page import FINDING_COLUMNS, by_reason, page
 from gradcli.result import Result
 
 _TYPICAL_SAMPLES = 48
@@ -58,7 +58,7 @@ def report(problem: Problem, out: str | Path = "report", **options: Unpack[Optio
     write_folder(folder, html, {key: result.table for key, result in results.items()}, record)
 
     findings = results.get("doctor") or Result(pd.DataFrame(columns=FINDING_COLUMNS))
-    missing = [f"{key} could not run: {reason}" for key, reason in found.failures.items()]
+    missing = by_reason(found.failures, found.failures)
     return Result(
         findings.table,
         next(iter(results.values())).setup,

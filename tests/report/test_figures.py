@@ -91,7 +91,7 @@ def test_every_view_draws_alone_and_over_checkpoints_of_any_values(name, options
     panels = panels_of(replace(result, table=sweep))
     written = texts(drawn([panels[0], panels[-1]], "svg", captions=True))
     assert panels[0].title.endswith("over training") and {"a", "nan", "inf"} <= set(written)
-    assert panels[-1].title.endswith(", at inf")
+    assert panels[-1].title.endswith("Findings" if name == "doctor" else ", at inf")
     assert len(panels_of(replace(result, table=table.iloc[:0]))) == 1
 
 

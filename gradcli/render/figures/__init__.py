@@ -8,6 +8,7 @@ import pandas as pd
 
 from gradcli.render.figures import curvature, gradients, methods, noise
 from gradcli.render.figures.canvas import Panel, drawn, label
+from gradcli.render.figures.findings import findings
 from gradcli.render.figures.trends import Trend
 from gradcli.result import Result
 
@@ -16,13 +17,11 @@ __all__ = ["Panel", "drawn", "last_checkpoint", "panels_of"]
 _VIEWS: dict[str, Callable[[pd.DataFrame], list[Panel | Trend]]] = {
     "buckets": methods.buckets,
     "check": gradients.check,
-    "doctor": gradients.doctor,
     "grads": gradients.grads,
     "hessian-diag": curvature.hessian_diag,
     "implicit": methods.implicit,
     "jacobian": curvature.jacobian,
     "quantize": methods.quantize,
-    "report": gradients.doctor,
     "sample-grads": gradients.sample_grads,
     "spectrum": curvature.spectrum,
     "tract": methods.tract,
@@ -32,10 +31,17 @@ _VIEWS: dict[str, Callable[[pd.DataFrame], list[Panel | Trend]]] = {
 
 def panels_of(result: Result) -> list[Panel]:
     """What there is to draw. A sweep gives its trends, and then its last checkpoint's panels."""
-    table = result.table
+    table, diagnosed = result.table, result.analysis in ("doctor", "report")
     if table.empty:
-        what = "No findings" if result.analysis in ("doctor", "report") else "No rows to draw"
+        what = "No findings" if diagnosed else "No rows to draw"
         return [Panel(what, "", lambda axes: axes.set_axis_off(), height=0.8)]
+    if diagnosed:
+        return findings(table)
+    if "name" in table:  # the layers of an nn.Sequential would read as a numeric axis
+        names = {
+            name: f"layer {name}" if name.isdigit() else name for name in table["name"].unique()
+        }
+        table = table.assign(name=table["name"].map(names))
     last = last_checkpoint(table)
     with np.errstate(all="ignore"):
         view = _VIEWS[result.analysis](last)

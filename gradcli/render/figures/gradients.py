@@ -4,15 +4,11 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
-from gradcli.render.figures.canvas import BLUE, ORANGE, RED, Panel
-from gradcli.render.figures.marks import cloud, curves, histogram, name_ticks, profile, spreads
+from gradcli.render.figures.canvas import Panel
+from gradcli.render.figures.marks import cloud, curves, histogram, profile, spreads
 from gradcli.render.figures.scales import numbers
 from gradcli.render.figures.trends import Trend
-
-_SEVERITIES = {"error": RED, "warning": ORANGE, "hint": BLUE}
 
 
 def sample_grads(table: pd.DataFrame) -> list[Panel | Trend]:
@@ -130,22 +126,3 @@ def check(table: pd.DataFrame) -> list[Panel | Trend]:
         Trend("Relative error", reading, ["error"], ["name"]),
         profile("Error against plain autograd", reading, names, table["error"], "relative error"),
     ]
-
-
-def doctor(table: pd.DataFrame) -> list[Panel | Trend]:
-    counts = pd.crosstab(table["check"], table["severity"])
-
-    def draw(axes: Axes) -> None:
-        start = np.zeros(len(counts))
-        for severity, colour in _SEVERITIES.items():
-            if severity in counts:
-                axes.barh(range(len(counts)), counts[severity], 0.6, start, color=colour)
-                axes.containers[-1].set_label(severity)
-                start += counts[severity].to_numpy()
-        name_ticks(axes.yaxis, counts.index, len(counts))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set(xlabel="findings", ylim=(len(counts), -1))
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-
-    reading = "Mend errors first, then warnings; hints also occur in healthy models."
-    return [Panel("Findings", reading, draw, 1.4 + 0.25 * len(counts))]

@@ -51,6 +51,8 @@ def profile(
         edge = {"transform": axes.get_yaxis_transform(), "clip_on": False, "in_layout": False}
         axes.plot(np.ones(missing.sum()), rows[missing], marker="x", color=RED, **edge, **dots)
         scale.mark(axes.xaxis, unit)
+        if missing.all():
+            axes.set(xticks=[], xlim=(0, 1))
         name_ticks(axes.yaxis, names, _NAMED_ROWS if not many else 20)
         axes.set_ylim(len(names) * 1.02 - 0.5, -0.5 - len(names) * 0.02)
         remarks = [f"× {missing.sum():,} undefined or not finite"] if missing.any() else []
@@ -79,6 +81,7 @@ def histogram(axes: Axes, values: Any, unit: str, counted: str = "samples") -> N
         bins = int(np.clip(2 * np.sqrt(finite.size), 9, 60))
         counts, edges = np.histogram(places, bins, (places[0] - margin, places[-1] + margin))
         axes.stairs(counts, edges, fill=True, color=BLUE, alpha=0.85)
+        axes.vlines(edges, 0, np.append(counts, 0), color="white", lw=0.5)
         axes.plot(places[-10:], np.zeros(10)[: len(places)], "|", color=COLOURS[6], ms=14)
         median = float(f"{np.median(finite):.3g}")
         axes.axvline(scale([median])[0], color=ORANGE, label=f"median {short(median)}")
@@ -120,7 +123,7 @@ def cloud(
                 ha="center",
                 arrowprops={"arrowstyle": "-", "color": GREY, "lw": 0.6, "shrinkA": 0},
             )
-        axes.margins(0.1, 0.16)
+        axes.margins(0.08, 0.2)
     across.mark(axes.xaxis, units[0])
     up.mark(axes.yaxis, units[1])
 

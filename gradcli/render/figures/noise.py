@@ -20,11 +20,12 @@ def variance(table: pd.DataFrame) -> list[Panel | Trend]:
     if "snr_low" in table:
         return [
             Trend(
-                "Share of the weights",
-                "Each line is one decade of signal-to-noise ratio; low decades fill up as training "
-                "converges.",
+                "Share of weights with signal",
+                "Each line is the share of the weights whose own signal-to-noise ratio reaches a "
+                "level; all fall as training converges.",
                 ["fraction"],
-                ["snr_low"],
+                ["level"],
+                _reaching,
             ),
             Panel(
                 "Histogram of the weights' signal-to-noise ratios",
@@ -49,7 +50,12 @@ def variance(table: pd.DataFrame) -> list[Panel | Trend]:
             ),
         ]
     title = "Signal-to-noise ratio"
-    trend = Trend(title, "It falls as the samples stop agreeing on a direction.", ["snr"], ["name"])
+    trend = Trend(
+        title,
+        "Each line is a layer; it falls as the samples stop agreeing on a direction.",
+        ["snr"],
+        ["name"],
+    )
     if "bucket" in table:
         reading = "The dot is the median bucket, and the bar holds the middle 90% of the buckets."
         return [
@@ -79,6 +85,17 @@ def variance(table: pd.DataFrame) -> list[Panel | Trend]:
             "variance per weight",
         ),
     ]
+
+
+def _reaching(table: pd.DataFrame) -> pd.DataFrame:
+    """For each checkpoint and level, the `fraction` of the weights at that level or above."""
+    shares = {
+        f"SNR ≥ {level:g}": (table["fraction"] * (table["snr_low"] > level / 2))
+        .groupby(table["checkpoint"], sort=False)
+        .sum()
+        for level in (1e-4, 1e-3, 1e-2, 1e-1, 1)
+    }
+    return pd.concat(shares, names=["level"]).rename("fraction").reset_index()
 
 
 def _decades(axes: Axes, table: pd.DataFrame) -> None:

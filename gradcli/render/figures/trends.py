@@ -1,6 +1,6 @@
 """How a column changes from checkpoint to checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,14 +24,17 @@ class Trend:
         columns: The columns to follow. Several get a line each.
         by: The columns that tell one line from another; a point is the median of its rows.
             Without them, a table with several rows per checkpoint gets lines for its percentiles.
+        derived: Makes the table to draw from the sweep's own.
     """
 
     subject: str
     reading: str
     columns: Sequence[str]
     by: Sequence[str] = ()
+    derived: Callable[[pd.DataFrame], pd.DataFrame] | None = None
 
     def panel(self, table: pd.DataFrame) -> Panel:
+        table = self.derived(table) if self.derived else table
         title = f"{self.subject} over training"
         return Panel(title, self.reading, partial(self._draw, table), over_training=True)
 
@@ -46,7 +49,8 @@ class Trend:
             shares = {name: points.quantile(share)[first] for name, share in _SHARES.items()}
             lines = {name: (values.index, values) for name, values in shares.items()}
         else:
-            lines = {c if len(self.columns) > 1 else "": (steps, rows[c]) for c in self.columns}
+            names = [c.replace("_", " ") for c in self.columns] if self.columns[1:] else [""]
+            lines = {name: (steps, rows[c]) for name, c in zip(names, self.columns)}
         curves(axes, lines, ("checkpoint", self.subject.lower()), across_kind="linear")
         name_ticks(axes.xaxis, checkpoints, 8, slanted=True)
         left_out(axes, int(np.isnan(rows[first]).sum()))

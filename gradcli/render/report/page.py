@@ -1,15 +1,18 @@
 """A report's results as one HTML page that needs no other file, no network and no script."""
 
 import json
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
 import pandas as pd
 from markupsafe import Markup
 
+from gradcli.errors import listing
 from gradcli.render.console import printable
-from gradcli.render.figures import Panel, drawn, panels_of
+from gradcli.render.figures import Panel, drawn, last_checkpoint, panels_of
 from gradcli.render.figures.scales import short
 from gradcli.render.report.folder import TABLES
 from gradcli.render.report.gallery import card, data_address
@@ -25,6 +28,18 @@ _SECTIONS = {
     "Sensitivity": ("jacobian",),
 }
 _MOST_FINDINGS = 40
+
+
+@dataclass
+class _Section:
+    """`setup` is empty unless it differs from the whole report's."""
+
+    title: str
+    tables: Sequence[str]
+    panels: list[Panel]
+    summary: str = ""
+    setup: str = ""
+    notes: list[str] = field(default_factory=list)
 
 
 def page(
@@ -43,22 +58,18 @@ def page(
         record: The run's record, as JSON.
     """
     panels = {key: panels_of(results[key]) for key in TABLES[1:] if key in results}
-    sections = [
-        {
-            "title": title,
-            "tables": keys,
-            "summary": _summary([results[key] for key in keys if key in results]),
-            "figures": [
-                _figure(p) for key in keys for p in panels.get(key, ()) if not p.over_training
-            ],
-        }
-        for title, keys in _SECTIONS.items()
-    ]
-    if trends := [_figure(p) for each in panels.values() for p in each if p.over_training]:
-        sections.insert(
-            0, {"title": "Over training", "tables": (), "summary": [], "figures": trends}
-        )
-    findings = results["doctor"].table if "doctor" in results else pd.DataFrame()
+    setup = next(iter(results.values())).setup
+    sections = [_section(title, keys, results, panels, setup) for title, keys in _SECTIONS.items()]
+    if trends := [panel for each in panels.values() for panel in each if panel.over_training]:
+        sections.insert(0, _Section("Over training", (), trends))
+    # A note on one section alone stays with it.
+    counts = Counter(note for section in sections for note in section.notes)
+    for section in sections:
+        section.notes = [note for note in section.notes if counts[note] == 1]
+    notes = [note for note, count in counts.items() if count > 1]
+    findings = _findings(results["doctor"].table) if "doctor" in results else []
+    if "doctor" in results:
+        notes += [note for note in results["doctor"].notes if note not in counts]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -69,30 +80,59 @@ def page(
     )
     return environment.get_template("page.html").render(
         model=model,
-        setup=next(iter(results.values())).setup,
+        setup=setup,
         results=results,
         failures=failures,
-        findings=findings.head(_MOST_FINDINGS).to_dict("records"),
+        findings=findings[:_MOST_FINDINGS],
         more_findings=max(0, len(findings) - _MOST_FINDINGS),
         sections=sections,
         galleries={
             heading: [card(row, previews[row["sample"]]) for row in rows.to_dict("records")]
             for heading, rows in galleries.items()
         },
-        notes=list(dict.fromkeys(note for result in results.values() for note in result.notes)),
+        notes=notes,
         record=json.loads(record),
         record_text=record,
-        defined=pd.notna,
+        address=lambda panel: data_address(drawn([panel], "svg"), "image/svg+xml"),
+        grouped=by_reason,
     )
 
 
-def _summary(results: list[Result]) -> list[str]:
-    """The last result's sentences: the views of one analysis say the same, the last most fully."""
-    return results[-1].summary if results else []
+def by_reason(failures: Mapping[str, str], keys: Iterable[str]) -> list[str]:
+    """A sentence for those of `keys` that failed for each reason."""
+    failed = defaultdict(list)
+    for key in keys:
+        if key in failures:
+            failed[failures[key]].append(key)
+    return [f"{listing(names)} could not run: {reason}" for reason, names in failed.items()]
 
 
-def _figure(panel: Panel) -> dict[str, Any]:
-    return {"panel": panel, "address": data_address(drawn([panel], "svg"), "image/svg+xml")}
+def _section(
+    title: str,
+    keys: Sequence[str],
+    results: Mapping[str, Result],
+    panels: Mapping[str, list[Panel]],
+    setup: str,
+) -> _Section:
+    own = [panel for key in keys for panel in panels.get(key, ()) if not panel.over_training]
+    section = _Section(title, keys, own)
+    if ran := [results[key] for key in keys if key in results]:
+        # The views of one analysis say the same, the last most fully.
+        section.summary = " ".join(ran[-1].summary)
+        section.setup = "" if ran[-1].setup == setup else ran[-1].setup
+        section.notes = list(dict.fromkeys(note for result in ran for note in result.notes))
+    return section
+
+
+def _findings(table: pd.DataFrame) -> list[dict[Any, Any]]:
+    """The rows. What a sweep finds at several checkpoints is given as the last one has it."""
+    if "checkpoint" not in table:
+        return table.to_dict("records")
+    rows = []
+    for _, alike in table.groupby(["severity", "check"], sort=False):
+        earlier = listing(alike["checkpoint"].unique()[:-1].tolist(), 3)
+        rows += last_checkpoint(alike).assign(earlier=earlier).to_dict("records")
+    return rows
 
 
 def _shown(value: Any) -> Any:
