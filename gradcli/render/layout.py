@@ -119,17 +119,30 @@ def _narrowings(
             _fold(column, width // 2)
         yield
     hidden: list[str] = []
-    for column in minor + [c for c in reversed(spare) if c not in minor]:
+    yield from _hide(layout, minor, hidden)
+    yield from _refold(layout, texts, unfolded, width, least=width // 3)
+    yield from _hide(layout, [c for c in reversed(spare) if c not in minor], hidden)
+    yield from _refold(layout, texts, unfolded, width, least=0)
+
+
+def _hide(layout: Layout, columns: list[Column], hidden: list[str]) -> Iterator[None]:
+    for column in columns:
         layout.columns.remove(column)
         if hidden:
             layout.remarks.pop()
         hidden.append(column.name)
         layout.remarks.append(f"No room for {', '.join(hidden)}; --format csv has them.")
         yield
-    for column, original in zip(texts, unfolded):
+
+
+def _refold(
+    layout: Layout, texts: list[Column], unfolded: list[list[str]], width: int, least: int
+) -> Iterator[None]:
+    """Fold the widest text first, as far as it takes to fit but not below `least`."""
+    for column, original in sorted(zip(texts, unfolded), key=lambda pair: -pair[0].width):
         room = column.width - (layout.width - width)
-        column.cells = original
-        _fold(column, room)
+        column.cells = list(original)
+        _fold(column, max(room, least))
         yield
 
 

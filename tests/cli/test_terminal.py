@@ -220,3 +220,12 @@ def test_findings_wrap_and_lose_nothing(width):
     assert max(map(cell_len, text.splitlines())) <= width
     whole = "".join(f"error: dead where: {where} value: 0.500 {advice}".split())
     assert "".join(text.split()) == whole * 50
+
+
+def test_long_ids_wrap_before_a_ranking_loses_a_mean():
+    ids = [f"{'a/long/folder/' * 4}{n}.jpg" for n in (1, 2)]
+    facts = {"sample": [0, 1], "id": ids, "target": [3, 4], "loss": 1.0, "grad_norm": 1.0}
+    table = swept(lambda n: facts | {"mean_loss": [7.5, 6.5], "self_influence": [2.0, 1.0]}, 16)
+    text = shown(table, cut=False, analysis="sample-grads")
+    assert body(text)[0].split()[2:5] == ["3", "7.50", "2.00"]
+    assert max(map(cell_len, body(text))) <= 80
