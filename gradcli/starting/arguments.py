@@ -28,7 +28,9 @@ _USUAL = {
     rf".*(hid|width|emb|latent|channels|filters|len|{_SIZE}).*|d_\w+|[dhkn]": 64,
 }
 _BY_TYPE = {"int": 64, "float": 0.1, "bool": True, "list[int]": [64, 64]}
-_DEEPEST = 48
+_DEEPEST = 24
+_RESTARTS = 6
+_FITS = "fits the checkpoint"
 
 
 def required(factory: Callable[..., Any]) -> list[str]:
@@ -68,17 +70,21 @@ def from_checkpoint(factory: Callable[..., Any], start: Guesses, held: Any) -> G
     defaults = {part.name: part.default for part in _parameters(factory)} | values(start)
     names = [name for name, value in defaults.items() if type(value) is int]
     sizes = sorted(stored_sizes(held))
-    best, faults = start, misfits(start)
-    while 0 < faults < math.inf:
-        before = faults
-        for name in names:
-            for size in range(1, _DEEPEST + 1) if re.fullmatch(_DEPTH, name) else sizes:
-                changed = best | {name: (size, "fits the checkpoint")}
-                if faults and (count := misfits(changed)) < faults:
-                    best, faults = changed, count
-        if faults == before:
-            break
-    return None if faults else best
+    # In a stack of the wrong depth the last layer has another's name, which misleads the search.
+    depths = [name for name in names if re.fullmatch(_DEPTH, name)]
+    restarts = [start | {name: (n, _FITS)} for n in range(1, _DEEPEST + 1) for name in depths]
+    for best in (start, *restarts[:_RESTARTS]):
+        faults, before = misfits(best), math.inf
+        while 0 < faults < before:
+            before = faults
+            for name in names:
+                for size in range(1, _DEEPEST + 1) if name in depths else sizes:
+                    changed = best | {name: (size, _FITS)}
+                    if faults and (count := misfits(changed)) < faults:
+                        best, faults = changed, count
+        if not faults:
+            return best
+    return None
 
 
 def values(guesses: Guesses) -> dict[str, Any]:

@@ -160,6 +160,10 @@ def _features(
     else:
         draft.offer("data.features", ["a", "b*"], "by default every other column, in file order")
     draft.offer("data.scale", 0.5, "multiplies the features, as in training")
+    if "model.checkpoint" in draft.values:
+        draft.warnings.append(
+            "The features go in as the file has them. If training scaled them, set data.scale."
+        )
     shapes = [np.array(head[column][0], dtype=object).shape for column in numeric]
     width = sum(map(math.prod, shapes))
     own = shapes[0] if len(shapes) == 1 and shapes[0] else (width,)

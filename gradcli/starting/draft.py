@@ -80,7 +80,7 @@ class Draft:
             line, rest = opening, [f"{indent}  {_written(k)}: {v}" for k, v in value.items()]
         comment = ("guess: " if key in self._guessed else "") + self._comments[key]
         comment = "".join(c if c.isprintable() else " " for c in comment)
-        return [f"{line:<30}  # {comment}" if comment else line, *rest]
+        return [f"{line:<32}  # {comment}" if comment else line, *rest]
 
 
 def _written(value: Any) -> str:
