@@ -52,8 +52,8 @@ def diagnosed(engine: Engine, evidence: Evidence) -> Diagnosis:
         _table(findings),
         notes=notes,
         positions=session.positions,
-        losses=seen.losses,
-        mistaken=seen.mistaken,
+        losses=seen.columns["loss"],
+        mistaken=seen.columns["mistaken"],
     )
 
 
@@ -70,7 +70,7 @@ def _flow(
 ) -> tuple[list[Finding], list[str]]:
     faint, underflows = vanishing(engine, layers, evidence.signals)
     findings = [*unreached(engine, layers), *faint, *exploding(engine, layers, evidence.signals)]
-    if not evidence.seen.losses.any():
+    if not evidence.seen.columns["loss"].any():
         return findings, ["Every sample's loss is zero, so dead units were not looked for."]
     if underflows:
         return findings, []

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gradcli.curvature.sessions import with_inputs
 from gradcli.engine.engine import Engine, Total
 from gradcli.engine.session import Run, Session
+from gradcli.engine.tally import Rows
 
 # Beyond this, the last axis of samples that may differ in size is more likely time than features.
 _MOST_FEATURES = 4096
@@ -47,41 +47,39 @@ def signals_of(engine: Engine, total: Total) -> dict[str, Signal]:
     }
 
 
-class Seen:
+class Seen(Rows):
     """What the forward passes show.
 
     Attributes:
-        losses: Each sample's loss.
-        mistaken: Whether its prediction differs from its label; true where it has no label.
-        bad_inputs: Whether its inputs hold a NaN or an infinity.
+        columns: Each sample's `loss`; whether it is `mistaken`, which is true where it has no
+            label; and whether it has a `bad_input`, a NaN or an infinity.
         sums: By input and width, each feature's count, sum and sum of squares over finite values.
     """
 
+    SUMS = ("columns", "sums")
+
     def __init__(self, session: Session) -> None:
-        self._session = session
-        self.losses = np.zeros(len(session.positions))
-        self.mistaken = np.ones(len(session.positions), bool)
-        self.bad_inputs = np.zeros(len(session.positions), bool)
+        super().__init__(session.positions)
+        self._samples = session.samples
         self.sums: dict[tuple[str, int], Tensor] = {}
 
     def add(self, run: Run) -> None:
-        places = np.searchsorted(self._session.positions, run.group.positions)
-        self.losses[places] = run.losses.detach().double().cpu().numpy()
-        if "prediction" in run.columns and not run.columns["prediction"].is_floating_point():
-            wrong = run.columns["prediction"] != run.columns["target"]
-            self.mistaken[places] = wrong.cpu().numpy()
-        one_shape = self._session.samples.extents(run.group.items) is None
+        bad = torch.zeros_like(run.losses, dtype=torch.bool)
+        prediction = run.columns.get("prediction")
+        labelled = prediction is not None and not prediction.is_floating_point()
+        mistaken = prediction != run.columns["target"] if labelled else ~bad
+        one_shape = self._samples.extents(run.group.items) is None
         for name, values in inputs_of(run).items():
             width = values.shape[-1] if values.ndim in (2, 3) else 1
             width = width if one_shape or width <= _MOST_FEATURES else 1
             finite = values.isfinite()
-            if values.shape[:1] == (len(places),):
-                self.bad_inputs[places] |= ~finite.reshape(len(places), -1).all(1).cpu().numpy()
+            if values.shape[:1] == bad.shape:
+                bad |= ~finite.reshape(len(bad), -1).all(1)
             rows = values.where(finite, 0).reshape(-1, width).double()
-            sums = torch.stack(
-                [finite.reshape(-1, width).sum(0), rows.sum(0), rows.square().sum(0)]
-            )
-            self.sums[name, width] = self.sums.get((name, width), 0) + sums
+            sums = [finite.reshape(-1, width).sum(0), rows.sum(0), rows.square_().sum(0)]
+            self.sums[name, width] = self.sums.get((name, width), 0) + torch.stack(sums)
+        columns = {"loss": run.losses.detach(), "mistaken": mistaken, "bad_input": bad}
+        self.put(run.group.positions, columns)
 
 
 def inputs_of(run: Run) -> dict[str, Tensor]:
@@ -106,13 +104,14 @@ class Evidence:
 
 def gathered(engine: Engine) -> Evidence:
     """The evidence, from one plain forward and backward pass."""
-    session, total = engine.session, Total()
-    seen, advance = Seen(session), engine.stage("gradient", len(session.positions))
-    for run in engine.batches.runs(session.positions):
-        seen.add(run)
+    seen, total = Seen(engine.session), Total()
+
+    def add(run: Run) -> None:
         if not (engine._adds_up(run) and engine._add_plainly(run, total)):
             for gradients in engine.capture.gradients(run):
                 engine._add_by_sample(gradients, total)
-        advance(len(run.group))
-        del run
+        seen.add(run)
+
+    engine.reserve(16, "The gradient")
+    engine.fold("gradient", seen.positions, {"seen": seen, "total": total}, add)
     return Evidence(seen, signals_of(engine, total), total.nonfinite)

@@ -145,11 +145,11 @@ def _rms(engine: Engine, layer: Layer, signals: Signals) -> float:
 
 
 def exploding(engine: Engine, layers: Sequence[Layer], signals: Signals) -> Iterator[Finding]:
-    """The layer whose gradient is largest for its weights, of those that do not start at zero."""
+    """The layer whose gradient is largest for its weights. Zeroed layers and tokens stay out."""
     ratios, parameters = {}, engine.session.parameters
     for layer in layers:
         weights = [parameters[name].detach() for name in layer.parameters]
-        if any(weight.ndim > 1 and weight.any() for weight in weights):
+        if any(w.ndim > 1 and (layer.axes or w.squeeze().ndim > 1) and w.any() for w in weights):
             size = math.hypot(
                 *(float(weight.abs().norm(dtype=torch.float64)) for weight in weights)
             )

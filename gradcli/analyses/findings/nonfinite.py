@@ -28,14 +28,14 @@ _FAULTS = "Look there for a log, root or division at zero, or an overflow"
 
 def nonfinite(engine: Engine, evidence: Evidence) -> Iterator[Finding]:
     """A finding for each way to fail: by the inputs, in the forward pass, or in the backward."""
-    session, seen = engine.session, evidence.seen
+    session, bad_input = engine.session, evidence.seen.columns["bad_input"]
     failed = np.isin(session.positions, evidence.nonfinite)
-    forward = ~np.isfinite(seen.losses)
+    forward = ~np.isfinite(evidence.seen.columns["loss"])
     # Where samples interact, one bad input spoils its whole batch.
-    spread = engine.batches.behaviour.interacting and (failed & seen.bad_inputs).any()
-    rest = failed & ~seen.bad_inputs & (not spread)
+    spread = engine.batches.behaviour.interacting and (failed & bad_input).any()
+    rest = failed & ~bad_input & (not spread)
     for chosen, what in (
-        (failed & seen.bad_inputs, "input"),
+        (failed & bad_input, "input"),
         (rest & forward, "loss"),
         (rest & ~forward, "gradient"),
     ):

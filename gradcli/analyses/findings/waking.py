@@ -34,7 +34,7 @@ def woken(engine: Engine, positions: np.ndarray) -> tuple[list[dict[str, Signal]
     stepped: list[str] = []
     with borrowed(nn.ParameterList(zeros.values()), torch.clone):
         for step in range(_MOST_STEPS + 1):
-            total = engine.total(chosen, engine.stage(f"dead units, step {step}", count))
+            total = engine.total(f"dead units, step {step}", chosen)
             moving = [name for name in zeros if name in total.sums and total.sums[name].any()]
             for name in moving:
                 move = total.sums[name].sign().nan_to_num_().view(session.shapes[name])
