@@ -1,7 +1,7 @@
 """Samples as a person would look at them: a picture, a text, or a few named values."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +16,7 @@ Preview = np.ndarray | str | dict[str, float]
 _MOST_VALUES = 6
 _MOST_IDS = 60
 _LEAST_SIDE = 6
+_TYPICAL_NUMBERS = 1_000_000
 # Of `_likeness`, which is near zero for the columns of a table.
 _PICTURE_CORRELATION = 0.2
 
@@ -29,16 +30,26 @@ def previews(
     if len(shown) == len(found):
         return shown
     with randomness.preserved():
-        inputs = {at: _main_input(samples, at, seed) for at in {*positions, *typical}}
-    for position in found.keys() - shown.keys():
-        own = inputs[position]
-        if isinstance(own, str):
-            shown[position] = own
-            continue
-        usual = (inputs[at] for at in typical if at != position)
-        alike = [x for x in usual if not isinstance(x, str) and x.shape == own.shape]
-        shown[position] = _numeric(own, alike, samples.features)
+        usual = dict(_typical_inputs(samples, typical, seed))
+        for position in found.keys() - shown.keys():
+            own = _main_input(samples, position, seed)
+            if isinstance(own, str):
+                shown[position] = own
+            else:
+                alike = [x for at, x in usual.items() if at != position and x.shape == own.shape]
+                shown[position] = _numeric(own, alike, samples.features)
     return shown
+
+
+def _typical_inputs(
+    samples: Samples, positions: Sequence[int], seed: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    room = _TYPICAL_NUMBERS
+    for position in positions:
+        values = _main_input(samples, position, seed)
+        if isinstance(values, str) or (room := room - values.size) < 0:
+            return
+        yield position, values
 
 
 def _main_input(samples: Samples, position: int, seed: int) -> np.ndarray | str:

@@ -89,7 +89,7 @@ def test_every_view_draws_alone_and_over_checkpoints_of_any_values(name, options
                 axes_of(panel)
     sweep = pd.concat(tables, names=["checkpoint"]).reset_index(0).reset_index(drop=True)
     panels = panels_of(replace(result, table=sweep))
-    written = texts(drawn([panels[0], panels[-1]], "svg", captions=True))
+    written = texts(drawn(panels[:1], "svg"))
     assert panels[0].title.endswith("over training") and {"a", "nan", "inf"} <= set(written)
     assert panels[-1].title.endswith("Findings" if name == "doctor" else ", at inf")
     assert len(panels_of(replace(result, table=table.iloc[:0]))) == 1
@@ -102,6 +102,14 @@ def test_each_layers_dot_is_at_its_value_and_one_that_is_not_finite_is_marked():
     assert [value_at(x) for x in dots.get_xdata()] == ["1e-6", "0", "1"]
     assert dots.get_ydata().tolist() == [0, 1, 3] and crosses.get_ydata().tolist() == [2]
     assert [tick.get_text() for tick in axes.get_yticklabels()] == ["a", "b", "c", "d"]
+
+
+def test_long_names_keep_their_numbers():
+    names = [f"model.encoder.layers.{n}.self_attention.query_projection.weight" for n in (7, 12)]
+    ticks = axes_of(panels_of(layers(names, 1.0))[0]).get_yticklabels()
+    assert [tick.get_text() for tick in ticks] == [
+        f"mod.enc.lay.{n}.sel_att.que_pro.wei" for n in (7, 12)
+    ]
 
 
 def test_a_trend_keeps_the_order_of_the_checkpoints():

@@ -83,3 +83,19 @@ def test_an_image_file_is_shown_before_its_preprocessing(load, tmp_path):  # noq
     (tmp_path / "data.images" / "cat").mkdir(parents=True)
     Image.fromarray(image).save(tmp_path / "data.images" / "cat" / "a.png")
     assert preview(load("images", None, size=4, mean=0.5, std=0.1)).tolist() == image.tolist()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "expected"),
+    [
+        ((), torch.float32, 1),
+        ((20, 3), torch.bfloat16, 6),
+        ((5,), torch.bool, 5),
+        ((2, 9, 8), torch.complex64, (9, 8)),
+        ((2, 3, 7, 8), torch.uint8, (7, 8)),
+        ((3, 700, 600), torch.float32, (700, 600, 3)),
+    ],
+)
+def test_inputs_of_any_shape_and_type(shape, dtype, expected):
+    shown = preview(labelled(torch.ones(2, *shape, dtype=dtype)))
+    assert (len(shown) if isinstance(shown, dict) else shown.shape) == expected

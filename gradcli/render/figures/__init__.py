@@ -48,7 +48,7 @@ def panels_of(result: Result) -> list[Panel]:
     panels = [part for part in view if isinstance(part, Panel)]
     if len(last) == len(table):
         return panels
-    at = label(last["checkpoint"].iloc[0], 24)
+    at = label(last["checkpoint"].iloc[0], 28)
     return [
         *(part.panel(table) for part in view if isinstance(part, Trend)),
         *(p if p.over_training else replace(p, title=f"{p.title}, at {at}") for p in panels),

@@ -12,11 +12,12 @@ from typing import Any
 
 import matplotlib.style
 import numpy as np
-from matplotlib import cycler, font_manager
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.transforms import Bbox
 
 from gradcli.render.console import printable
@@ -68,9 +69,12 @@ class Panel:
 
 
 def label(value: object, most: int = 36) -> str:
-    """A user's name as one short line. Its end is kept, since that is where names differ."""
+    """A user's name as one short line. Words are clipped first: names differ in their numbers."""
     text = f"{value:g}" if isinstance(value, float) else printable(str(value))
     text = re.sub("[\ufffe\uffff]", "\ufffd", text)  # which XML forbids
+    for letters in range(12, 1, -1):
+        if len(text) > most:
+            text = re.sub(f"([a-z]{{{letters}}})[a-z]+", r"\1", text)
     return text if len(text) <= most else f"{text[: most // 3]}…{text[most // 3 + 1 - most :]}"
 
 
@@ -106,11 +110,11 @@ def _fit(axes: Axes, room: Bbox, renderer: RendererBase) -> None:
 
     Matplotlib's layout engines give a whole column the margins of its widest labels.
     """
-    box, most = room, np.tile(room.size, 2) * 0.42
+    box, most = room, 0.42 * room.size
     for _ in range(2):
         axes.set_position(box.transformed(axes.figure.transFigure.inverted()))
         outer = axes.get_tightbbox(renderer, for_layout_only=True) or box
-        box = Bbox.from_extents(*room.extents + (box.extents - outer.extents).clip(-most, most))
+        box = Bbox(room.get_points() + (box.get_points() - outer.get_points()).clip(-most, most))
     axes.set_position(box.transformed(axes.figure.transFigure.inverted()))
 
 

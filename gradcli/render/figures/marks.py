@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colorbar import Colorbar
+from matplotlib.colors import to_rgb
 from matplotlib.ticker import MaxNLocator
 
 from gradcli.render.figures.canvas import BLUE, COLOURS, GREY, ORANGE, RED, Panel, label
@@ -39,17 +40,18 @@ def profile(
     def draw(axes: Axes) -> None:
         scale, rows = Scale(np.concatenate([values, *bounds]), kind), np.arange(len(names))
         many, missing = len(names) > _NAMED_ROWS, np.isnan(values)
-        dots = {"linestyle": "", "markersize": 3 if many else 6, "rasterized": len(names) > 1000}
+        dots: dict[str, Any] = {"ls": "", "ms": 3 if many else 6, "rasterized": len(names) > 1000}
         if bounds:
-            axes.hlines(rows, *map(scale, bounds), color=BLUE, alpha=0.35, lw=1 if many else 4)
+            low, high = map(scale, bounds)
+            axes.hlines(rows, low, high, color=BLUE, alpha=0.35, lw=1 if many else 4)
         for chosen, colour in ((values >= 0, BLUE), (values < 0, ORANGE)):
             axes.plot(scale(values[chosen]), rows[chosen], marker="o", color=colour, **dots)
         if not scale.logarithmic:
             axes.axvline(0, color=GREY, lw=0.8)
             if not many and not bounds:
                 axes.hlines(rows, 0, values, color=BLUE, alpha=0.5, lw=1)
-        edge = {"transform": axes.get_yaxis_transform(), "clip_on": False, "in_layout": False}
-        axes.plot(np.ones(missing.sum()), rows[missing], marker="x", color=RED, **edge, **dots)
+        dots |= {"transform": axes.get_yaxis_transform(), "clip_on": False, "in_layout": False}
+        axes.plot(np.ones(missing.sum()), rows[missing], marker="x", color=RED, **dots)
         scale.mark(axes.xaxis, unit)
         if missing.all():
             axes.set(xticks=[], xlim=(0, 1))
@@ -110,7 +112,8 @@ def cloud(
         shown, shade = shown[first], 0.25 + 0.75 * np.log(counts) / np.log(counts.max() + 1)
     if len(rows):
         size = 24 if len(rows) < 100 else 9
-        axes.scatter(*shown.T, size, BLUE, alpha=shade, lw=0, rasterized=len(shown) > 300)
+        colours = np.column_stack([np.tile(to_rgb(BLUE), (len(shade), 1)), shade])
+        axes.scatter(shown[:, 0], shown[:, 1], size, colours, lw=0, rasterized=len(shown) > 300)
     if names is not None:
         highest = rows[np.argsort(-points[rows, 1], kind="stable")[:3]]
         for place, row in enumerate(highest[np.argsort(points[highest, 0])]):
@@ -154,10 +157,11 @@ def curves(
     if many:
         bar = _colour_bar(axes, ScalarMappable(cmap="viridis"))
         chosen = evenly(len(names), 6)
-        bar.set_ticks(chosen / (len(names) - 1), labels=[label(names[n], 24) for n in chosen])
+        texts = [label(names[number], 28) for number in chosen]
+        bar.set_ticks(chosen / (len(names) - 1), labels=texts, size=8)
         bar.ax.invert_yaxis()
     elif any(names):
-        texts, spacing = [label(name, 26) for name in names], 0.5 if len(names) < 12 else 0.1
+        texts, spacing = [label(name, 28) for name in names], 0.5 if len(names) < 12 else 0.1
         axes.legend(handles, texts, loc="upper left", bbox_to_anchor=(1, 1), labelspacing=spacing)
     across.mark(axes.xaxis, units[0])
     up.mark(axes.yaxis, units[1])
@@ -204,14 +208,11 @@ def _colour_bar(axes: Axes, colours: ScalarMappable) -> Colorbar:
 def name_ticks(axis: Axis, names: Any, most: int, slanted: bool = False) -> None:
     """Label the places 0, 1, ... with `most` of their names, `slanted` if they would collide."""
     places = evenly(len(names), most)
-    texts = [label(names[place], 20 if slanted else 36) for place in places]
-    crowded = slanted and max(map(len, texts)) * len(texts) > 48
-    axis.set_ticks(
-        places,
-        texts,
-        size=8,
-        **({"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}),
-    )
+    texts = [label(names[place], 28 if slanted else 36) for place in places]
+    if slanted and max(map(len, texts)) * len(texts) > 48:
+        axis.set_ticks(places, texts, size=8, rotation=30, ha="right", rotation_mode="anchor")
+    else:
+        axis.set_ticks(places, texts, size=8)
 
 
 def evenly(count: int, most: int) -> np.ndarray:

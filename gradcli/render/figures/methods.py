@@ -47,7 +47,11 @@ def quantize(table: pd.DataFrame) -> list[Panel | Trend]:
     table = table.assign(added_noise=table["inflation"] - 1)
     return [
         Trend(
-            "Inflation", "Each line is a setting; 1 means no added noise.", ["inflation"], setting
+            "Added noise",
+            "Each line is the inflation, less 1, of the best setting at that number of bits.",
+            ["added_noise"],
+            ["bits"],
+            _best_settings,
         ),
         Panel(
             "Noise added to a minibatch",
@@ -61,6 +65,11 @@ def quantize(table: pd.DataFrame) -> list[Panel | Trend]:
             _curves(table, schemes, cost, "relative_variance"),
         ),
     ]
+
+
+def _best_settings(table: pd.DataFrame) -> pd.DataFrame:
+    least = table.groupby(["checkpoint", "bits"], sort=False)["inflation"].min()
+    return (least - 1).rename("added_noise").reset_index()
 
 
 def tract(table: pd.DataFrame) -> list[Panel | Trend]:
