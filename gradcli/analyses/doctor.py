@@ -5,7 +5,7 @@ from typing import Unpack, cast
 import numpy as np
 
 from gradcli.analyses.findings.diagnosis import Diagnosis, concluded, diagnosed
-from gradcli.analyses.findings.evidence import gathered
+from gradcli.analyses.findings.evidence import Tolerant, gathered
 from gradcli.analyses.running import analyse
 from gradcli.analyses.series import at_each_checkpoint
 from gradcli.engine.choices import require_choice
@@ -38,9 +38,9 @@ def diagnose(problem: Problem, options: Options) -> Diagnosis:
 
     options = {**options, "skip_nonfinite": True}
     try:
-        return cast(Diagnosis, analyse(problem, options, body))
+        return cast(Diagnosis, analyse(problem, options, body, True, Tolerant))
     except NotPerSample:
-        diagnosis = cast(Diagnosis, analyse(problem, options, body, per_sample=False))
+        diagnosis = cast(Diagnosis, analyse(problem, options, body, False, Tolerant))
     diagnosis.losses = np.full_like(diagnosis.losses, np.nan)
     diagnosis.notes.append("The loss exists only for whole batches, so labels were not checked.")
     return diagnosis

@@ -5,6 +5,7 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from gradcli.analyses.grouping import grouped
 from gradcli.analyses.preconditioning import analyse_gradients
@@ -39,26 +40,34 @@ def grads(
             engine.reserve(16, "The gradient")
             total = engine.total("gradient", positions)
             require_some(total.count)
-            for name, parameter in session.parameters.items():
+            for name in session.parameters:
                 summed = total.sums.pop(name) if name in total.sums else engine.zeros([name])[name]
                 grad = summed.double() / total.count
-                weight = parameter.detach().abs().double()
-                counts = (grad == 0).sum(), (~grad.isfinite()).sum()
-                figures.append(
-                    torch.stack([grad @ grad, weight.square_().sum(), grad.abs().max(), *counts])
-                )
+                figures.append(figures_of(session.parameters[name], grad))
                 if file is not None:
                     file.write(name, [0], grad)
-        reached = np.array([name in engine.capture.reached for name in engine.sizes])
-        values = torch.stack(figures).cpu().numpy()
-        whole = _table(engine, values, reached, "model").iloc[0]
-        loss, norm = total.loss / total.count, whole["grad_norm"]
-        summary = [f"The mean loss is {loss:.4g}, and its gradient has norm {norm:.3g}."]
-        summary.append(_reach(np.array(list(engine.sizes)), reached, values[:, 2] == 0))
-        notes = nonfinite_note(engine, total.nonfinite, "They are included in the mean.")
-        return Result(_table(engine, values, reached, by), "", summary, notes, rank_by="grad_norm")
+        result = described(engine, figures, total.loss / total.count, by)
+        result.notes = nonfinite_note(engine, total.nonfinite, "They are included in the mean.")
+        return result
 
     return analyse_gradients(problem, options, body, per_sample=False)
+
+
+def figures_of(parameter: Tensor, grad: Tensor) -> Tensor:
+    """What `described` needs of a parameter and its flat float64 mean gradient."""
+    weight = parameter.detach().abs().double()
+    counts = (grad == 0).sum(), (~grad.isfinite()).sum()
+    return torch.stack([grad @ grad, weight.square_().sum(), grad.abs().max(), *counts])
+
+
+def described(engine: Engine, figures: list[Tensor], loss: float, by: str) -> Result:
+    """The result, from the mean loss and each parameter's figures."""
+    reached = np.array([name in engine.capture.reached for name in engine.sizes])
+    values = torch.stack(figures).cpu().numpy()
+    norm = _table(engine, values, reached, "model").iloc[0]["grad_norm"]
+    summary = [f"The mean loss is {loss:.4g}, and its gradient has norm {norm:.3g}."]
+    summary.append(_reach(np.array(list(engine.sizes)), reached, values[:, 2] == 0))
+    return Result(_table(engine, values, reached, by), "", summary, rank_by="grad_norm")
 
 
 def _table(engine: Engine, values: np.ndarray, reached: np.ndarray, by: str) -> pd.DataFrame:

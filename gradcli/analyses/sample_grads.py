@@ -66,7 +66,7 @@ def sample_grads(
 
     def body(engine: Engine) -> Result:
         session = engine.session
-        rows = _Rows(engine, by)
+        rows = SampleRows(engine, by)
         clipping = None if norms is None else Clipping(engine, norms)
         with saving(session, save, len(session.positions)) as file:
             mean = _mean_gradient(engine) if cosine else None
@@ -85,11 +85,13 @@ def sample_grads(
                 {"clipping": clipping} if clipping else {}
             )
             engine.fold_gradients("gradients", session.positions, tallies, add)
-            goes_on = None if clipping else "Their rows are kept."
-            notes = nonfinite_note(engine, rows.nonfinite, goes_on)
-            result = clipping.result() if clipping else rows.result(mean)
-        result.notes += notes
-        result.summary.insert(0, rows.spread())
+            if clipping:
+                notes = nonfinite_note(engine, rows.nonfinite)
+                result = clipping.result()
+                result.notes += notes
+                result.summary.insert(0, rows.spread())
+            else:
+                result = rows.result(mean)
         return _sorted(result, sort, top)
 
     return analyse_gradients(problem, options, body)
@@ -109,14 +111,14 @@ def _write(file: TensorFile, engine: Engine, gradients: Gradients) -> None:
             file.write(name, np.searchsorted(engine.session.positions, positions).tolist(), values)
 
 
-class _Rows(Rows):
+class SampleRows(Rows):
     """The per-sample figures, filled in as batches arrive in any order."""
 
     SUMS = ("columns", "nonfinite")
 
     def __init__(self, engine: Engine, by: str) -> None:
         super().__init__(engine.session.positions)
-        self._session, self._by = engine.session, by
+        self._engine, self._session, self._by = engine, engine.session, by
         self._groups, numbers = grouped(engine.sizes, by)
         self._numbers = torch.as_tensor(numbers, device=engine.session.device)
         require_rows(len(self.positions) * len(self._groups), 10, "Use --by sample, or --limit.")
@@ -171,7 +173,8 @@ class _Rows(Rows):
             squares = torch.stack([part.double().square().sum() for part in mean.values()])
             lengths = self._by_group(squares[None]).sqrt().cpu().numpy()
             table["cosine"] = ratio(self.columns["dots"], norms * lengths).clip(-1, 1).ravel()
-        return Result(table, rank_by="grad_norm")
+        notes = nonfinite_note(self._engine, self.nonfinite, "Their rows are kept.")
+        return Result(table, "", [self.spread()], notes, rank_by="grad_norm")
 
     def spread(self) -> str:
         """A sentence on the typical and the largest norms."""

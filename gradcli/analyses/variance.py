@@ -1,5 +1,6 @@
 """`variance`: how noisy is the gradient, and which batch size does that call for?"""
 
+from collections.abc import Collection
 from typing import Unpack
 
 import numpy as np
@@ -59,40 +60,58 @@ def variance(
             if by == "bucket":
                 require_rows(sum(engine.sizes.values()) // bucket_size, 24, "Raise --bucket-size.")
             drawn = Draws(engine, draw_size, draws)
-            moments = _moments(engine, drawn)
-            decades, sums, means = Decades(session.device), {}, {}
+            moments, views = empty_moments(engine), Views(engine, drawn, [by], bucket_size)
+            drawn.fold("variance", moments, lambda batch: moments.add(batch.pieces, len(batch)))
             for name in engine.sizes:
                 mean, var = moments.pop(name)
-                size = bucket_size if by == "bucket" else 1 << 14
-                sums[name] = bucket_sums(mean, var, drawn.count, size)
-                if by == "snr":
-                    decades.add(mean, var)
-                if by == "model":
-                    means[name] = mean.clone()
+                views.add(name, mean, var)
                 if file is not None:
                     file.write(name, [0], mean)
                     file.write(name, [1], var)
-            whole = _table(sums, "model", drawn)
-            if not np.isfinite(whole[["mean_norm", "variance"]].to_numpy()).all():
-                drawn.stop_on_nonfinite()
-            if by == "model":
-                interval = _interval(engine, drawn, means, whole.iloc[0])
-                whole["noise_scale_low"], whole["noise_scale_high"] = interval
-        if by == "snr":
-            result = Result(decades.table())
-        else:
-            result = Result(whole if by == "model" else _table(sums, by, drawn), rank_by="variance")
-        result.summary, result.notes = _summary(whole.iloc[0]), drawn.notes
-        return result
+            return views.result(by)
 
     return analyse_gradients(problem, options, body, draw_size == 1, minibatches=draw_size > 1)
 
 
-def _moments(engine: Engine, drawn: Draws) -> Moments:
+def empty_moments(engine: Engine) -> Moments:
+    """Totals for every parameter, if there is room for them."""
     engine.reserve(Moments.BYTES, "The mean and variance")
-    moments = Moments(engine.sizes, engine.session.device, engine.session.dtype)
-    drawn.fold("variance", moments, lambda batch: moments.add(batch.pieces, len(batch)))
-    return moments
+    return Moments(engine.sizes, engine.session.device, engine.session.dtype)
+
+
+class Views:
+    """Reduces each parameter's mean and variance to what the `wanted` values of `by` need."""
+
+    def __init__(
+        self, engine: Engine, drawn: Draws, wanted: Collection[str], bucket_size: int = 1024
+    ) -> None:
+        self._engine, self._drawn, self._wanted = engine, drawn, wanted
+        self._size = bucket_size if "bucket" in wanted else 1 << 14
+        self._decades = Decades(engine.session.device)
+        self._sums: dict[str, np.ndarray] = {}
+        self._means: dict[str, Tensor] = {}
+
+    def add(self, name: str, mean: Tensor, var: Tensor) -> None:
+        self._sums[name] = bucket_sums(mean, var, self._drawn.count, self._size)
+        if "snr" in self._wanted:
+            self._decades.add(mean, var)
+        if "model" in self._wanted:
+            self._means[name] = mean.clone()
+
+    def result(self, by: str) -> Result:
+        """One view. That by `model` takes a pass."""
+        drawn = self._drawn
+        whole = _table(self._sums, "model", drawn)
+        if not np.isfinite(whole[["mean_norm", "variance"]].to_numpy()).all():
+            drawn.stop_on_nonfinite()
+        if by == "model":
+            interval = _interval(self._engine, drawn, self._means, whole.iloc[0])
+            whole["noise_scale_low"], whole["noise_scale_high"] = interval
+        summary, notes = _summary(whole.iloc[0]), list(drawn.notes)
+        if by == "snr":
+            return Result(self._decades.table(), "", summary, notes)
+        table = whole if by == "model" else _table(self._sums, by, drawn)
+        return Result(table, "", summary, notes, rank_by="variance")
 
 
 def _table(sums: dict[str, np.ndarray], by: str, drawn: Draws) -> pd.DataFrame:

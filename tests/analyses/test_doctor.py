@@ -107,6 +107,13 @@ def test_a_nan_target():
     assert serious(findings(mlp(6, 8, 1), (x, y), "mse")) == [["nonfinite", "target; sample 4"]]
 
 
+def test_a_loss_that_refuses_nan():
+    x, y = points(20)
+    x[0, 0] = x[11, 0] = torch.nan
+    table = findings(nn.Sequential(nn.Linear(6, 1), nn.Sigmoid()), (x, y % 2), nn.BCELoss())
+    assert serious(table) == [["nonfinite", "0; samples 0, 11"]]
+
+
 def by_hand(z):
     return z.exp() / z.exp().sum(1, keepdim=True)
 

@@ -1,7 +1,7 @@
 """What the checks know of a pass over the data."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +10,27 @@ from gradcli.curvature.sessions import with_inputs
 from gradcli.engine.engine import Engine, Total
 from gradcli.engine.session import Run, Session
 from gradcli.engine.tally import Rows
+from gradcli.loading.items import is_real, mapped
+from gradcli.loading.losses.base import main_tensor
+from gradcli.loading.samples import Batch
 
 # Beyond this, the last axis of samples that may differ in size is more likely time than features.
 _MOST_FEATURES = 4096
+
+
+class Tolerant(Session):
+    """A loss that refuses a NaN, as `BCELoss` does, gives NaN for that sample instead."""
+
+    def _losses(self, output: Any, batch: Batch) -> Tensor:
+        try:
+            return super()._losses(output, batch)
+        except (RuntimeError, ValueError):
+            scores = main_tensor(output)
+            if scores is None or scores.numel() % batch.size or not scores.isnan().any():
+                raise
+        mended = mapped(lambda part: part.nan_to_num(0.5) if is_real(part) else part, output)
+        spoiled = scores.isnan().reshape(batch.size, -1).any(1)
+        return super()._losses(mended, batch).masked_fill(spoiled, torch.nan)
 
 
 class Signal(NamedTuple):
