@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from tests.benchmarks.peers.cell import Cell, Standing, measured
 from tests.benchmarks.peers.printing import print_cell, print_means
 from tests.benchmarks.peers.quantities import QUANTITIES
 from tests.benchmarks.peers.roster import PEERS, Peer
+from tests.benchmarks.peers.search import Entrant, ladder, race
 from tests.benchmarks.peers.tallies import Tally
 from tests.benchmarks.workloads import FEW, classifier
 
@@ -79,15 +82,34 @@ def test_only_the_batches_of_a_partial_run_are_scaled(tmp_path, monkeypatch):
 
     case = classifier(tiny, None, "cpu", tmp_path)(20)
     timed = runner.Runner(case, lambda *_: clock.append(1), Slow, tmp_path / "out.npy")
-    assert timed.timing(size=4, count=2) == (100 + 5 + 10, 8, 2)
+    assert timed.timing(size=4, count=2) == (100 + 5 + 10, True, 2)
 
 
 def test_curvature_cells_count_for_ten_at_most(capsys):
     cells = {
-        name: Cell(8, ours=1.0, plain=1.0, finalists={"loop": Standing(seconds, 1, 8)})
+        name: Cell(8, ours=1.0, plain=1.0, finalists={"loop": Standing(seconds, 1, False)})
         for name, seconds in {"fast": 1000.0, "slow": 0.4}.items()
     }
     print_means({"norms": cells, "ggn": cells})
     printed = capsys.readouterr().out
     assert "| Norms and variance | 2 | 20.0 | 2 | norms/slow |" in printed
     assert "capped at 10x | 2 | 2.00 | 2 | ggn/slow |" in printed
+
+
+def test_the_search_finds_the_best_size_and_drops_what_is_hopeless_or_too_large():
+    def entrant(per_batch, per_sample, room=4096):
+        def timing(size, count):
+            if size > room:
+                raise RuntimeError("can't allocate memory")
+            spent = per_batch + per_sample * size
+            return runner.Timing(spent * 4096 / size, True, spent)
+
+        return Entrant(
+            SimpleNamespace(timing=timing, case=SimpleNamespace(device="cpu")), ladder(4096)
+        )
+
+    slow_starter, steady, hopeless = entrant(1, 1e-4, room=1024), entrant(0, 1e-2), entrant(0, 1)
+    race([slow_starter, steady, hopeless])
+    assert slow_starter.size == 1024
+    assert slow_starter.seconds < steady.seconds
+    assert list(hopeless.timings) == [2, 4]

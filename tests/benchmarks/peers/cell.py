@@ -17,11 +17,11 @@ _CLOSE = 1.15
 
 
 class Standing(NamedTuple):
-    """A peer's seconds for all the samples at its best batch `size`, scaled from those `timed`."""
+    """A peer's time for all samples at its best batch `size`, maybe `scaled` from fewer."""
 
     seconds: float
     size: int
-    timed: int
+    scaled: bool
 
 
 @dataclass
@@ -47,11 +47,15 @@ class Cell:
         return min(self.finalists, key=self.finalists.get, default=None)
 
     @property
+    def best(self):
+        return self.finalists[self.fastest]
+
+    @property
     def ratio(self):
         """The speed-up over the fastest peer; None where there is nothing right to compare."""
         if self.wrong or not self.finalists:
             return None
-        return self.finalists[self.fastest].seconds / self.ours
+        return self.best.seconds / self.ours
 
 
 def _fault(figures, expected, tolerance):
@@ -92,24 +96,23 @@ def _checked(quantity, peers, few, case, path):
     return cell, entrants
 
 
-def _finalists(cell, entrants):
-    """The fastest peer and any close second. The rest are entered in the cell."""
-    race(entrants.values())
-    ranked, finalists = sorted(entrants.items(), key=lambda pair: pair[1].seconds), {}
-    for name, entrant in ranked:
-        if not entrant.timings:
-            cell.rejected[name] = _failure(entrant.failure)
-        elif len(finalists) < 2 and entrant.seconds <= _CLOSE * ranked[0][1].seconds:
-            finalists[name] = entrant
-        else:
-            cell.others[name] = Standing(entrant.seconds, entrant.size, entrant.size)
-    return finalists
-
-
 def _ours(quantity, case, path):
     path.unlink(missing_ok=True)
     gc.collect()
     return seconds(partial(quantity.call, case.problem, path), case.device)
+
+
+def _in_turn(entrants, timers, rounds):
+    """The entrants' standings, and the times from the other `timers`, from interleaved runs."""
+    scaled = {}
+
+    def timer(name):
+        timing = entrants[name].timing(_PEER_SECONDS)
+        scaled[name] = timing.scaled
+        return timing.seconds
+
+    times = interleaved({name: partial(timer, name) for name in entrants} | timers, *rounds)
+    return {n: Standing(times.pop(n), e.size, scaled[n]) for n, e in entrants.items()}, times
 
 
 def measured(quantity, peers, few, case, batch, path, repeats, patience=float("inf")):
@@ -121,21 +124,26 @@ def measured(quantity, peers, few, case, batch, path, repeats, patience=float("i
         patience: The seconds after which no further round of timings starts.
     """
     cell, entrants = _checked(quantity, peers, few, case, path)
-    finalists = _finalists(cell, entrants)
-    del entrants
+    race(entrants.values())
+    cell.rejected |= {name: _failure(e.failure) for name, e in entrants.items() if not e.timings}
+    ranked = sorted(entrants.keys() - cell.rejected.keys(), key=lambda name: entrants[name].seconds)
     plain = Entrant(Runner(case, plain_pass(case), None, path), [min(batch, len(case))])
     plain.climb()
-    timed = {}
-
-    def timer(name, entrant, budget):
-        timing = entrant.runner.timing(entrant.size, entrant.batches_in(budget))
-        timed[name] = timing.timed
-        return timing.seconds
-
-    timers = {name: partial(timer, name, e, _PEER_SECONDS) for name, e in finalists.items()}
-    timers["plain"] = partial(timer, "plain", plain, _PLAIN_SECONDS)
-    timers["gradcli"] = partial(_ours, quantity, case, path)
-    times = interleaved(timers, repeats, patience)
+    timers = {
+        "plain": lambda: plain.timing(_PLAIN_SECONDS).seconds,
+        "gradcli": partial(_ours, quantity, case, path),
+    }
+    close = sum(entrants[n].seconds <= _CLOSE * entrants[ranked[0]].seconds for n in ranked[:2])
+    # The search is noisy: where the next peer's time beats the finalists' own, it joins them.
+    for count in range(close, len(ranked) + 1):
+        finalists = {name: entrants[name] for name in ranked[:count]}
+        cell.finalists, times = _in_turn(finalists, timers, (repeats, patience))
+        if count == len(ranked) or entrants[ranked[count]].seconds >= cell.best.seconds:
+            break
     cell.ours, cell.plain = times["gradcli"], times["plain"]
-    cell.finalists = {n: Standing(times[n], e.size, timed[n]) for n, e in finalists.items()}
+    for name in ranked[count:]:
+        size = entrants[name].size
+        cell.others[name] = Standing(
+            entrants[name].seconds, size, entrants[name].timings[size].scaled
+        )
     return cell

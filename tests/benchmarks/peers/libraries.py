@@ -99,6 +99,8 @@ def _for_hooks(case):
             model.set_submodule(name, fix(layer).to(case.device))
         elif isinstance(layer, nn.BatchNorm2d):
             layer.__class__ = _FixedNorm
+        elif isinstance(layer, nn.Embedding):  # Its ghost norm fails on expanded positions.
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     for layer in model.modules():
         layer.training = any(p.requires_grad for p in layer.parameters(recurse=False))
     return model

@@ -31,15 +31,14 @@ def print_heading(quantity):
     heading(*columns, "Speed-up")
 
 
-def _seconds(standing, cell):
-    return f"{'~' * (standing.timed < cell.samples)}{number(standing.seconds)}"
+def _seconds(standing):
+    return f"{'~' * standing.scaled}{number(standing.seconds)}"
 
 
 def print_cell(workload, cell):
     peer, verdict = ["none", "", ""], f"**gradcli is {cell.wrong}**" if cell.wrong else ""
     if cell.fastest:
-        standing = cell.finalists[cell.fastest]
-        peer = [cell.fastest, standing.size, _seconds(standing, cell)]
+        peer = [cell.fastest, cell.best.size, _seconds(cell.best)]
     if cell.ratio:
         verdict = f"**{number(cell.ratio)}**" if cell.ratio < 1 else cell.ratio
     row(workload, cell.samples, cell.ours, cell.ours / cell.plain, *peer, verdict)
@@ -50,7 +49,7 @@ def print_others(cells):
     print()
     for workload, cell in cells.items():
         timed = [
-            f"{name} {_seconds(standing, cell)} s at batch {standing.size}"
+            f"{name} {_seconds(standing)} s at batch {standing.size}"
             for name, standing in (cell.finalists | cell.others).items()
             if name != cell.fastest
         ]
@@ -62,7 +61,8 @@ def print_others(cells):
 def print_means(results):
     """`results` holds the cells by quantity and workload."""
     section("Geometric means")
-    heading("Quantities", "Cells", "Speed-up", "Target", "Cells under 1x")
+    if any(cell.ratio for cells in results.values() for cell in cells.values()):
+        heading("Quantities", "Cells", "Speed-up", "Target", "Cells under 1x")
     for title, (quantities, cap, target) in _MEANS.items():
         ratios = {
             f"{quantity}/{workload}": min(cell.ratio, cap)

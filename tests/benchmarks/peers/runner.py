@@ -13,10 +13,10 @@ from tests.benchmarks.timing import now
 
 
 class Timing(NamedTuple):
-    """`seconds` are for all the samples, scaled from the `spent` on those that were `timed`."""
+    """`seconds` are for all the samples, `scaled` or not from those `spent` on batches."""
 
     seconds: float
-    timed: int
+    scaled: bool
     spent: float
 
 
@@ -63,9 +63,9 @@ class Runner:
         if count < len(batches):
             full = len(self.case) // size
             batches = [batches[(2 * i + 1) * full // (2 * count)] for i in range(count)]
-        timed = sum(len(batch.rows) for batch in batches)
+        done = self.share * sum(len(batch.rows) for batch in batches) / len(self.case)
         _, spent, once = self._run(batches)
-        return Timing(once + spent * len(self.case) / timed / self.share, timed, spent)
+        return Timing(once + spent / done, done < 1, spent)
 
 
 @contextmanager

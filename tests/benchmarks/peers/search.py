@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from tests.benchmarks.peers.runner import Runner, bounded_memory
 
-_NOISY = 0.03  # seconds: a shorter batch is tried again, and no peer is dropped for it
-_COSTLY = 0.4  # seconds: after a longer batch, one size without a gain ends the search
+# A batch's time in seconds decides how far one measurement is trusted.
+_NOISY = 0.02  # below it, a peer is dropped only if it is far behind
+_CHEAP = 0.1  # below it, a batch is tried again, and a size without a gain ends nothing
+_COSTLY = 0.4  # above it, one size without a gain ends the search, instead of two
 _GAIN = 0.97
 _HOPELESS = 1.2
 
@@ -28,8 +30,9 @@ class Entrant:
     def seconds(self):
         return min((timing.seconds for timing in self.timings.values()), default=math.inf)
 
-    def batches_in(self, seconds):
-        return max(1, round(seconds / self.timings[self.size].spent))
+    def timing(self, seconds):
+        """At the best size, on as many batches as take about `seconds`."""
+        return self.runner.timing(self.size, max(1, round(seconds / self.timings[self.size].spent)))
 
     def climb(self):
         """Try the next size."""
@@ -37,7 +40,7 @@ class Entrant:
         try:
             with bounded_memory(self.runner.case.device):
                 tries = [self.runner.timing(size, 1)]
-                while len(tries) < 3 and sum(timing.spent for timing in tries) < 2 * _NOISY:
+                while len(tries) < 3 and sum(timing.spent for timing in tries) < _CHEAP:
                     tries.append(self.runner.timing(size, 1))
         except (RuntimeError, MemoryError) as error:
             self.sizes, self.failure = [], error
@@ -52,8 +55,10 @@ class Entrant:
         if last.spent < _NOISY and last.seconds < 100 * best:
             return True
         # If a batch costs a + b * size, no size does better than twice the last gain.
-        if 2 * last.seconds - before.seconds > _HOPELESS * best:
+        if min(2 * last.seconds - before.seconds, before.seconds) > _HOPELESS * best:
             return False
+        if last.spent < _CHEAP:
+            return True
         times = [timing.seconds for timing in self.timings.values()]
         recent = 1 if last.spent > _COSTLY else 2
         return min(times[-recent:]) < _GAIN * min(times[:-recent], default=math.inf)
