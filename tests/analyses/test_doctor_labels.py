@@ -44,9 +44,7 @@ def test_flipped_labels_rank_first(seed, tmp_path):
     assert row.value == pytest.approx(mean_losses.max().item(), rel=1e-5)
 
     top = gradcli.sample_grads(problem, sort="mean_loss", top=len(flipped), checkpoints=runs)
-    precision = len(flipped & set(top.table["sample"])) / len(flipped)
-    print(f"precision {precision:.1%}")
-    assert precision >= 0.85
+    assert len(flipped & set(top.table["sample"])) >= 0.85 * len(flipped)
 
 
 def test_a_series_shows_where_training_broke(tmp_path):

@@ -78,7 +78,7 @@ def _traced(engine: Engine, positions: list[int], what: str) -> tuple[str, str]:
         )
     if not layer:
         if _is_bad(run.batch.target):
-            return "target", "So is the target. Fill it in, or drop these samples."
+            return "target", "Nor is the target. Fill it in, or drop these samples."
         return "loss", f"It starts in the loss, or at an output of -inf. {_FAULTS}."
     side = "just before" if arrived else "inside"
     return layer, f"It starts {side} {layer}. {_FAULTS}; --dtype float64 tells which."
@@ -113,9 +113,9 @@ def _in_backward(session: Session, run: Run) -> tuple[str, str]:
         if any(not grads[name].isfinite().all() for name in layer.parameters if name in grads)
     ]
     if not (spoiled and sources):
-        return "backward pass", f"Their loss is. {_FAULTS}; --dtype float64 tells which."
+        return "backward pass", f"The loss is finite. {_FAULTS}; --dtype float64 tells which."
     return spoiled[0], (
-        f"Their loss is, but the derivative of {operation(sources[0]) or kind(sources[0])} is not, "
-        f"and it spoils {listing(spoiled, 4)}. Keep its input off the singular point, as in "
-        "sqrt(x + 1e-8); a torch.where afterwards does not help."
+        f"The loss is finite, but the derivative of {operation(sources[0]) or kind(sources[0])} is "
+        f"not, and it spoils {listing(spoiled, 4)}. Keep its input off the singular point, as "
+        "in sqrt(x + 1e-8); a torch.where afterwards does not help."
     )
