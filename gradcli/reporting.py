@@ -7,7 +7,7 @@ import pandas as pd
 
 from gradcli import ranks
 from gradcli.analyses.survey import survey
-from gradcli.errors import InputError, RunError
+from gradcli.errors import InputError
 from gradcli.loading.previews import previews
 from gradcli.loading.problem import Options, Problem
 from gradcli.record import record_text
@@ -40,9 +40,6 @@ def report(problem: Problem, out: str | Path = "report", **options: Unpack[Optio
         check_folder(folder, [value for _, value in data if isinstance(value, Path)])
     found = survey(problem, **options)
     results = found.results
-    if not results:
-        raise RunError(f"No analysis could run. {next(iter(found.failures.values()))}")
-
     if not ranks.leads():
         return Result(pd.DataFrame(columns=FINDING_COLUMNS))
 

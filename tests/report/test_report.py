@@ -151,7 +151,7 @@ def test_a_fault_while_writing_leaves_the_earlier_report(
 
 def test_a_failed_run_makes_no_folder(tmp_path):
     problem = gradcli.Problem(nn.Linear(3, 2), (torch.randn(4, 3), torch.full([4], 7)))
-    with pytest.raises((InputError, RunError)):
+    with pytest.raises(InputError):
         gradcli.report(problem, tmp_path / "report")
     assert not files(tmp_path)
 

@@ -110,7 +110,7 @@ def _fit(axes: Axes, room: Bbox, renderer: RendererBase) -> None:
 
     Matplotlib's layout engines give a whole column the margins of its widest labels.
     """
-    box, most = room, 0.42 * room.size
+    box, most = room, np.multiply(0.42, room.size)
     for _ in range(2):
         axes.set_position(box.transformed(axes.figure.transFigure.inverted()))
         outer = axes.get_tightbbox(renderer, for_layout_only=True) or box
