@@ -33,8 +33,8 @@ def damaged(path: Path | str, cause: str) -> InputError:
     )
 
 
-def unloadable(path: Path, error: Exception, harmless: Container[str] = ()) -> InputError:
-    """Why `torch.load(path, weights_only=True)` raised the `UnpicklingError` `error`."""
+def unloadable(path: Path, harmless: Container[str] = ()) -> InputError:
+    """Why `torch.load(path, weights_only=True)` raised an `UnpicklingError`."""
     with suppress(Exception):  # torch lists only archives whose every instruction it knows
         if blocked := torch.serialization.get_unsafe_globals_in_checkpoint(path):
             return refusal(path, listing(sorted(blocked)))
@@ -49,7 +49,7 @@ def unloadable(path: Path, error: Exception, harmless: Container[str] = ()) -> I
     blocked = sorted({n for n in names if n not in harmless and not _OF_TENSORS.fullmatch(n)})
     if blocked or whole:
         return refusal(path, listing(blocked) or "a pickle that cannot be checked")
-    return damaged(path, type(error).__name__)
+    return damaged(path, "its pickle is incomplete")
 
 
 def object_array(path: Path, stream: IO[bytes]) -> InputError:
@@ -69,14 +69,15 @@ def governed(trust_pickle: bool) -> Iterator[None]:
     original = torch.load
 
     def load(f: Any, *args: Any, **options: Any) -> Any:
+        options["weights_only"] = not trust_pickle
         try:
-            return original(f, *args, **options | {"weights_only": not trust_pickle})
+            return original(f, *args, **options)
         except Exception as error:
             if not isinstance(f, str | Path) or not Path(f).is_file():
                 raise
             if trust_pickle or "weights_only" not in str(error):
                 raise damaged(f, type(error).__name__) from None
-            raise unloadable(Path(f), error) from None
+            raise unloadable(Path(f)) from None
 
     torch.load = load
     try:

@@ -86,10 +86,10 @@ def _read_torch(path: Path, trust_pickle: bool) -> Any:
                     raise pickles.refusal(path, "a TorchScript program")
         try:
             return torch.load(file, map_location="cpu", weights_only=not trust_pickle)
-        except pickle.UnpicklingError as error:
+        except pickle.UnpicklingError:
             if trust_pickle:
                 raise
-            raise pickles.unloadable(path, error, [name for _, name in _HARMLESS]) from None
+            raise pickles.unloadable(path, [name for _, name in _HARMLESS]) from None
 
 
 class _Inert:

@@ -62,8 +62,21 @@ def _as_names(value: Any) -> Any:
     return [str(item) if isinstance(item, int) else item for item in items]
 
 
+def _as_index(value: Any) -> Any:
+    """A class's index is read as text, like its name."""
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+def known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"no encoding is named {name!r}. Try cp1252 or utf-16.") from None
+    return name
+
+
 Names = Annotated[list[str], BeforeValidator(_as_names)]
-_ClassIndex = Annotated[int, Field(ge=0, lt=10**7, strict=False)]  # read as text, like its name
+_ClassIndex = Annotated[int, Field(ge=0, lt=10**7), BeforeValidator(_as_index)]
 Code = InstanceOf[Reference]
 _CODE = "FILE.py:NAME or PACKAGE.MODULE:NAME"
 _ARGS = "keyword arguments, such as {hidden: 64}"
@@ -183,14 +196,7 @@ class DataSection(SourcedSection):
             raise ValueError(f"{repeated[0]!r} is listed twice. List it once.")
         return names
 
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str) -> str:
-        try:
-            "".encode(name)
-        except LookupError:
-            raise ValueError(f"no encoding is named {name!r}. Try cp1252 or utf-16.") from None
-        return name
+    _known_encoding = field_validator("encoding")(known_encoding)
 
     @field_validator("mean", "std")
     @classmethod

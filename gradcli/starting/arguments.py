@@ -27,7 +27,7 @@ _USUAL = {
     r"(use|has|with)_.*|bias": True,
     rf".*(hid|width|emb|latent|channels|filters|len|{_SIZE}).*|d_\w+|[dhkn]": 64,
 }
-_BY_TYPE = {"int": 64, "float": 0.1, "bool": True, "list[int]": [64, 64]}
+_BY_TYPE = {"int": 64, "float": 0.1, "bool": True}
 _DEEPEST = 24
 _RESTARTS = 6
 _FITS = "fits the checkpoint"
@@ -47,6 +47,8 @@ def from_names(factory: Callable[..., Any], facts: Facts) -> list[Guesses]:
         if part.default is part.empty:
             annotation = getattr(part.annotation, "__name__", part.annotation)
             usual = _looked_up(_USUAL, part.name, _BY_TYPE.get(str(annotation)))
+            if re.match("list|tuple|sequence", str(annotation), re.IGNORECASE):
+                usual = [64, 64]
             reason = "required: fill it in" if usual is None else "required; a common value"
             least[part.name] = known or (usual, reason)
         elif known and known[0] != part.default:

@@ -12,6 +12,7 @@ import numpy as np
 from torch import nn
 
 from gradcli.errors import InputError, listing
+from gradcli.loading.items import leaves
 from gradcli.loading.models import LoadedModel
 from gradcli.loading.sources.labels import is_number
 from gradcli.loading.sources.request import Request
@@ -33,16 +34,7 @@ def describe_table(
     draft: Draft, source: str, path: Path, target: str | None, task: str | None, hub: bool
 ) -> Facts:
     """`task` is `causal_lm` where a language model is wanted, or a Hugging Face model's own."""
-    given: dict[str, Any] = {source: path, "target": [target] if target else None}
-    request = Request(
-        DataSection.model_construct(**given),
-        LoadedModel(nn.Identity()),
-        LossSection(name="mse"),
-        False,
-        [],
-    )
-    table = FORMATS[source](request)
-    head = _head(table)
+    table, head = _opened(draft, source, path, target)
     goal = table.find(target, "target") if target else None
     identity = next((c for c in head if c != goal and _is_id(table.columns[c], head[c])), None)
     free = [column for column in head if column not in (goal, identity)]
@@ -68,6 +60,24 @@ def describe_table(
     if text is not None:
         return Facts.of_text(count, kind)
     return Facts(count, kind, _features(draft, table, head, free))
+
+
+def _opened(
+    draft: Draft, source: str, path: Path, target: str | None
+) -> tuple[Table, dict[int, list[Any]]]:
+    keys = {key: draft.values.get(f"data.{key}") for key in ("encoding", "quotes")}
+    keys |= {source: path, "target": target and [target]}
+    given: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
+    data = DataSection.model_construct(**given)
+    request = Request(data, LoadedModel(nn.Identity()), LossSection(name="mse"), False, [])
+    try:
+        table = FORMATS[source](request)
+        return table, _head(table)
+    except InputError as error:
+        if "data.quotes" in str(error) and path.suffix.lower() != ".csv":
+            draft.guess("data.quotes", False, "quotes are plain text in this file")
+            return _opened(draft, source, path, target)
+        raise InputError(str(error).replace("data.encoding", "--encoding")) from None
 
 
 def _head(table: Table) -> dict[int, list[Any]]:
@@ -101,7 +111,7 @@ def _is_id(name: str, cells: list[Any]) -> bool:
 def _is_numeric(cells: list[Any]) -> bool:
     """By the majority, so that a stray `n/a` is reported and does not cost the whole column."""
     if isinstance(cells[0], list):
-        return not re.search(r"[{]|'[^-\d]", str(cells[0]))
+        cells = leaves(cells[0])
     filled = [cell for cell in (as_text(cell).strip().lower() for cell in cells) if cell]
     return 2 * sum(is_number(cell) or cell in BOOLEANS for cell in filled) > len(filled)
 

@@ -50,7 +50,8 @@ def source_of(given: str) -> str:
 
 
 def describe_text(draft: Draft, path: Path) -> Facts:
-    lines = read_text(path, "utf-8", "Save it as UTF-8.").split("\n")
+    encoding = draft.values.get("data.encoding", "utf-8")
+    lines = read_text(path, encoding, "Set --encoding to the file's.").split("\n")
     draft.offer("data.sample", "block", "runs of max_length tokens, in place of a sample per line")
     return Facts.of_text(sum(bool(line.strip()) for line in lines), None)
 

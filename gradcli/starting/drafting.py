@@ -9,7 +9,7 @@ from gradcli.errors import InputError, suggestion
 from gradcli.loading.tensor_files import read_tensors
 from gradcli.recipe.decoding import user_path
 from gradcli.recipe.references import Reference
-from gradcli.recipe.schema import LossName
+from gradcli.recipe.schema import DataSection, LossName, known_encoding
 from gradcli.starting import data as sources
 from gradcli.starting import finding, hub_model, losses
 from gradcli.starting.columns import describe_table
@@ -25,6 +25,7 @@ def draft_recipe(
     checkpoint: str | None,
     target: str | None,
     loss: str | None,
+    encoding: str | None,
     trust_pickle: bool,
 ) -> Draft:
     """The arguments are those of `init`; `folder` is where the recipe will be."""
@@ -35,6 +36,8 @@ def draft_recipe(
     source = "factory" if data_code else sources.source_of(data)
     if target is not None and source in ("factory", "images", "text"):
         raise InputError(f"--target: {data} has no columns to choose from. Leave it out.")
+    if encoding is not None:
+        _encoding(draft, encoding, source)
     if loss is not None and not _code(draft, "loss", loss):
         if loss not in get_args(LossName):
             raise InputError(
@@ -79,6 +82,15 @@ def _existing(given: str, option: str) -> str:
     if not os.path.exists(os.path.expanduser(given)):
         raise InputError(f"{option}: there is no file {given}. Check the path.")
     return given
+
+
+def _encoding(draft: Draft, name: str, source: str) -> None:
+    if "encoding" not in DataSection.KEYS_OF_SOURCE[source]:
+        raise InputError("--encoding: this goes with a file of text only. Leave it out.")
+    try:
+        draft.state("data.encoding", known_encoding(name))
+    except ValueError as error:
+        raise InputError(f"--encoding: {error}") from None
 
 
 def _code(draft: Draft, section: str, given: str) -> Reference | None:

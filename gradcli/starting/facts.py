@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradcli.loading.samples import Batch
-from gradcli.loading.sources.labels import is_number, whole_number
+from gradcli.loading.sources.labels import clean, is_number, whole_number
 
 TRIAL_SIZE = 3
 
@@ -30,7 +30,7 @@ class Target:
     @classmethod
     def of_cells(cls, cells: Iterable[str]) -> Self:
         written = list(cells)
-        distinct = {cell.strip() for cell in set(written)} - {""}
+        distinct = {clean(cell) for cell in set(written)} - {""}
         if 2 * sum(map(is_number, distinct)) <= len(distinct):
             return cls(sorted(distinct), categorical=True)
         values = {whole_number(cell) for cell in distinct if is_number(cell)}

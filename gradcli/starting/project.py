@@ -41,6 +41,7 @@ def init(
     checkpoint: str | Path | None = None,
     target: str | None = None,
     loss: str | None = None,
+    encoding: str | None = None,
     out: str | Path = _RECIPE,
     trust_pickle: bool = False,
 ) -> Started:
@@ -55,11 +56,13 @@ def init(
         checkpoint: The model's weights.
         target: The column or tensor that holds the targets; guessed if None.
         loss: A named loss or `FILE.py:NAME`; guessed if None.
+        encoding: That of a table or text file, if not UTF-8.
         out: The recipe file to write.
         trust_pickle: Let the checkpoint and a tensor file run code as they load.
     """
     out = user_path(out)
-    given = {"model": model, "data": data, "checkpoint": checkpoint, "target": target, "loss": loss}
+    given = {"model": model, "data": data, "checkpoint": checkpoint}
+    given |= {"target": target, "loss": loss, "encoding": encoding}
     own = {name: str(value) for name, value in given.items() if value is not None}
     if example is not None and own:
         raise InputError(f"--example is a whole recipe. Leave out --{', --'.join(own)}.")
@@ -100,7 +103,7 @@ def _copy(name: str, out: Path, notes: list[str]) -> Started:
 def _from_own(own: dict[str, str], out: Path, trust_pickle: bool) -> Started:
     from gradcli.starting.drafting import draft_recipe  # an example is copied without torch
 
-    optional = (own.get("checkpoint"), own.get("target"), own.get("loss"))
+    optional = (own.get("checkpoint"), own.get("target"), own.get("loss"), own.get("encoding"))
     draft = draft_recipe(out.parent, own["model"], own["data"], *optional, trust_pickle)
     _write({out: draft.text().encode()})
     notes = list(draft.warnings)

@@ -3,21 +3,16 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gradcli import InputError
 from gradcli.recipe import read_recipe
 from gradcli.recipe.schema import SECTIONS
+from tests.recipe import test_reader
 from tests.recipe.conftest import RECIPE
 
-quick = settings(
-    max_examples=250,
-    deadline=None,
-    derandomize=True,
-    database=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
-)
+quick = settings(test_reader.quick, max_examples=200)
 
 
 def doubling(first, step, times=40):

@@ -84,6 +84,10 @@ WRITERS = {
     "a.csv": lambda path: table(label=CLASSES).to_csv(path),
     "european.csv": lambda path: table(Class=CLASSES).to_csv(path, sep=";", decimal=","),
     "a.tsv": lambda path: table(kind=CLASSES).iloc[:, ::-1].to_csv(path, sep="\t", index=False),
+    "titled.csv": lambda path: Path(path).write_text(f"Runs,,,,,\n{table(y=CLASSES).to_csv()}"),
+    "lists.jsonl": lambda path: pd.DataFrame({"v": list(X), "y": CLASSES}).to_json(
+        path, orient="records", lines=True
+    ),
     "a.parquet": lambda path: pd.DataFrame({"v": list(X), "y": CLASSES}).to_parquet(path),
     "a.jsonl": lambda path: table(y=CLASSES).to_json(path, orient="records", lines=True),
     "a.npz": lambda path: np.savez(path, X_test=X[:5], y_test=CLASSES[:5], X=X, y=CLASSES),
@@ -154,6 +158,13 @@ def test_text_and_images():
     assert runs("model.py:conv", "small").data.classes == ["1", "10", "2"]
 
 
+def test_a_corpus_with_bare_quotes_in_another_encoding():
+    Path("a.tsv").write_text('text\ty\n"Café" is good\t1\nit is not\t0\n', "cp1252")
+    with pytest.raises(InputError, match="--encoding"):
+        gradcli.init(model="model.py:Pooled", data="a.tsv")
+    assert runs("model.py:Pooled", "a.tsv", encoding="cp1252").data.quotes is False
+
+
 def test_timm_and_hugging_face():
     images("photos", ["cat", "dog", "eel"], "RGB")
     tiny("vit", "ForImageClassification").save_pretrained("vit")
@@ -217,6 +228,7 @@ def test_any_name_survives_yaml(name):
         ({"loss": "crossentropy"}, "Did you mean 'cross_entropy'"),
         ({"checkpoint": "program.pt"}, "--trust-pickle"),
         ({"example": "digits_mlp"}, "Leave out --model, --data"),
+        ({"encoding": "ansi-9"}, "no encoding is named"),
         ({"out": "a.csv"}, "already there"),
     ],
 )

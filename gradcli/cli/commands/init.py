@@ -34,6 +34,7 @@ def init(
     loss: Annotated[
         str | None, _option("NAME", "A named loss or FILE.py:NAME, if not to be guessed.")
     ] = None,
+    encoding: Annotated[str | None, _option("NAME", "That of the data, if not UTF-8.")] = None,
     example: Annotated[
         str | None,
         _option(
@@ -64,6 +65,7 @@ def init(
             checkpoint=checkpoint,
             target=target,
             loss=loss,
+            encoding=encoding,
             out=out,
             trust_pickle=trust_pickle,
         )

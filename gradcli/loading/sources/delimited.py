@@ -193,8 +193,10 @@ class DelimitedTable(Table):
         best = max(head, key=lambda record: self._merit(record[1]))
         if self._merit(best[1])[0]:
             return best
-        width = Counter(len(row) for _, row in head).most_common(1)[0][0]
-        return next(record for record in head if len(record[1]) == width)
+        # A spreadsheet pads a title with empty cells, and pandas leaves its index without a name.
+        forms = [(len(row), sum(map(bool, row[1:]))) for _, row in head]
+        width, filled = Counter(forms).most_common(1)[0][0]
+        return next(record for record, (n, k) in zip(head, forms) if n == width and k >= filled)
 
     def _merit(self, row: list[str]) -> tuple[int, int]:
         return len(self._named.intersection(map(loosely, row))), len(row)

@@ -38,7 +38,7 @@ class Labels:
     ) -> None:
         self._place = lambda label: place(labels.index(label))
         self._path = request.path
-        self._written = {label: _clean(label) for label in dict.fromkeys(labels)}
+        self._written = {label: clean(label) for label in dict.fromkeys(labels)}
         self._ignored = request.loss.args.get("ignore_index", -100)
         self._guessed = False
         self.classes: list[str] | None = None
@@ -110,7 +110,7 @@ class Labels:
         exact: dict[str, set[int]] = {}
         loose: dict[Any, set[int]] = {}
         for written, i in classes:
-            name = _clean(written)
+            name = clean(written)
             exact.setdefault(name, set()).add(i)
             for alias in (name, *name.split(", ")):
                 loose.setdefault(_loose(alias), set()).add(i)
@@ -139,7 +139,7 @@ def whole_number(label: str) -> int | None:
     return int(value) if abs(value) < 2**63 and value == int(value) else None
 
 
-def _clean(label: str) -> str:
+def clean(label: str) -> str:
     return unicodedata.normalize("NFC", label.strip())
 
 
