@@ -5,6 +5,7 @@ Costs are counts of multiplications, not times, so that runs repeat.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from typing import Any, cast
 
 import numpy as np
@@ -16,11 +17,12 @@ from gradcli.analyses.jacobian import jacobian
 from gradcli.analyses.running import analyse, counted
 from gradcli.curvature.planning import speed
 from gradcli.curvature.products import real_size
-from gradcli.curvature.structure import NODE_COST, work
+from gradcli.curvature.structure import NODE_COST, curved, work
 from gradcli.curvature.taps import JacobianSession
 from gradcli.engine.engine import Engine
-from gradcli.engine.graph import walk
+from gradcli.engine.graph import Graph, walk
 from gradcli.engine.session import Run, Session
+from gradcli.loading.losses.base import main_tensor
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 
@@ -79,9 +81,17 @@ def _samples_within(session: Session, each: float) -> int:
 
 
 def _hessian_plan(engine: Engine, run: Run) -> _Narrowing:
-    """A probe takes two passes for each layer, and the Gauss-Newton part up to 80 in all."""
-    session, layers = engine.session, len(grouped(engine.sizes, "layer")[0])
-    each = _pass_cost(run) * (2 * _PROBES * layers + 80)
+    """A probe takes two passes for each layer in which the outputs are not piecewise linear.
+
+    The Gauss-Newton part takes some for each output, or is probed too if those are many.
+    """
+    session, scores = engine.session, main_tensor(run.output)
+    scores = run.losses if scores is None else scores
+    graph = Graph(scores.reshape(-1), session.parameters)
+    bent = compress(graph.leaves.values(), curved(graph.nodes, list(graph.leaves)))
+    outputs = scores.numel() // len(run.group)
+    passes = 2 * _PROBES * len(grouped(bent, "layer")[0]) + (3 * outputs if outputs <= 32 else 20)
+    each = _pass_cost(run) * passes
     count = _samples_within(session, each)
     if count < len(session.positions):
         return {"limit": count, "probes": _PROBES}

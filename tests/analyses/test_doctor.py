@@ -57,7 +57,7 @@ def test_nan_inputs_name_their_samples():
     x, y = points()
     x[5, 0], x[40, 2] = torch.nan, torch.inf
     table = findings(mlp(6, 8, 3), (x, y))
-    assert serious(table) == [["nonfinite", "0; samples 5, 40"]]
+    assert serious(table) == [["nonfinite", "samples 5, 40; layer 0"]]
     assert only(table, "nonfinite")[1::3] == ("error", 2)
 
 
@@ -71,7 +71,9 @@ def test_a_root_of_zero_has_a_finite_loss():
         first=nn.Linear(6, 4, bias=False),
     )
     row = only(findings(model, (x, y)), "nonfinite")
-    assert row.where == "mid; sample 7" and "Sqrt" in row.advice and "mid, first" in row.advice
+    assert (
+        row.where == "sample 7; layer mid" and "Sqrt" in row.advice and "mid, first" in row.advice
+    )
 
 
 def test_a_log_of_a_negative_is_placed_between_layers():
@@ -80,7 +82,7 @@ def test_a_log_of_a_negative_is_placed_between_layers():
     model = Net(lambda m, x: m.b(m.a(x).log()), b=nn.Linear(6, 3), a=nn.Linear(6, 6, bias=False))
     nn.init.eye_(model.a.weight)
     row = only(findings(model, (x, y)), "nonfinite")
-    assert row.where == "b; sample 3" and "just before b" in row.advice
+    assert row.where == "sample 3; layer b" and "just before b" in row.advice
 
 
 @pytest.mark.parametrize("mode", ["eval", "train"])
@@ -89,7 +91,7 @@ def test_nan_weights_are_a_finding_not_a_crash(mode):
     model[2].weight.data[0, 0] = torch.nan
     table = findings(model, points(12), mode=mode)
     row = only(table, "nonfinite")
-    assert len(table) == 1 and row.where.startswith("2; ") and row.value == 12
+    assert len(table) == 1 and row.where.endswith("; layer 2") and row.value == 12
     assert "2.weight" in row.advice
 
 
@@ -98,20 +100,20 @@ def test_the_input_that_spoils_a_batch_is_named_alone():
     x[9, 1] = torch.nan
     model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
     row = only(findings(model, (x, y), mode="train"), "nonfinite")
-    assert row.where == "0; sample 9" and "32 samples" in row.advice
+    assert row.where == "sample 9; layer 0" and "32 samples" in row.advice
 
 
 def test_a_nan_target():
     x, y = torch.randn(20, 6), torch.randn(20)
     y[4] = torch.nan
-    assert serious(findings(mlp(6, 8, 1), (x, y), "mse")) == [["nonfinite", "target; sample 4"]]
+    assert serious(findings(mlp(6, 8, 1), (x, y), "mse")) == [["nonfinite", "sample 4"]]
 
 
 def test_a_loss_that_refuses_nan():
     x, y = points(20)
     x[0, 0] = x[11, 0] = torch.nan
     table = findings(nn.Sequential(nn.Linear(6, 1), nn.Sigmoid()), (x, y % 2), nn.BCELoss())
-    assert serious(table) == [["nonfinite", "0; samples 0, 11"]]
+    assert serious(table) == [["nonfinite", "samples 0, 11; layer 0"]]
 
 
 def by_hand(z):

@@ -18,7 +18,7 @@ def test_findings_name_ids_and_columns_and_set_the_exit_code(cli, project):
     Path("data.csv").write_text("key,label,a,b\n[red],0,-1,0\nq,1,1,900\nr,0,2,5\n")
     rows = cli("doctor", "data.id=key").rows
     assert [(row["check"], row["where"]) for row in rows[:2]] == [
-        ("nonfinite", "(root); sample 0 (id [red])"),
+        ("nonfinite", "sample 0 (id [red]); layer (root)"),
         ("input_scale", "b"),
     ]
     failed = cli("doctor", "data.id=key", "--fail-on", "error")

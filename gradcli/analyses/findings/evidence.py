@@ -85,7 +85,7 @@ class Seen(Rows):
         bad = torch.zeros_like(run.losses, dtype=torch.bool)
         prediction = run.columns.get("prediction")
         labelled = prediction is not None and not prediction.is_floating_point()
-        mistaken = prediction != run.columns["target"] if labelled else ~bad
+        mistaken = run.columns["prediction"].ne(run.columns["target"]) if labelled else ~bad
         one_shape = self._samples.extents(run.group.items) is None
         for name, values in inputs_of(run).items():
             width = values.shape[-1] if values.ndim in (2, 3) else 1

@@ -1,12 +1,13 @@
 """A row of `doctor`'s table, and how it names samples."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from gradcli.errors import listing
 from gradcli.loading.samples import Samples
 
-SEVERITIES = ("error", "warning", "hint")
+Severity = Literal["error", "warning", "hint"]
+SEVERITIES = get_args(Severity)
 MOST_SAMPLES = 10
 """How many samples a finding names."""
 
@@ -14,7 +15,7 @@ MOST_SAMPLES = 10
 class Finding(NamedTuple):
     """`value` is the number that the check judged. `advice` states it, and then what to try."""
 
-    severity: Literal["error", "warning", "hint"]
+    severity: Severity
     check: str
     where: str
     value: float

@@ -8,7 +8,7 @@ import torch
 
 from gradcli.analyses.findings.anatomy import Layer
 from gradcli.analyses.findings.evidence import Signal
-from gradcli.analyses.findings.finding import Finding
+from gradcli.analyses.findings.finding import Finding, Severity
 from gradcli.analyses.findings.waking import woken
 from gradcli.analyses.running import counted
 from gradcli.engine.engine import Engine
@@ -133,7 +133,7 @@ def vanishing(
         "Replace sigmoid or tanh with ReLU or GELU, use Kaiming initialisation, or add "
         "normalisation or residual connections."
     )
-    severity = "warning" if ratio < _VANISHED else "hint"
+    severity: Severity = "warning" if ratio < _VANISHED else "hint"
     underflows = sizes[first] < torch.finfo(engine.session.dtype).tiny and ratio < _VANISHED
     return [Finding(severity, "vanishing", first, ratio, advice)], underflows
 

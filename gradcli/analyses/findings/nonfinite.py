@@ -44,12 +44,12 @@ def nonfinite(engine: Engine, evidence: Evidence) -> Iterator[Finding]:
             advice = f"The {what} is not finite for {counted(len(positions), 'sample')}. {cause}"
             if spread:
                 advice += f" Through their batches they spoil {counted(failed.sum(), 'sample')}."
-            where = f"{place}; {named_samples(session.samples, positions)}"
+            where = named_samples(session.samples, positions) + (place and f"; layer {place}")
             yield Finding("error", "nonfinite", where, len(positions), advice)
 
 
 def _traced(engine: Engine, positions: list[int], what: str) -> tuple[str, str]:
-    """Run the first such sample again. Returns the first layer at fault, and what to try."""
+    """Run the first such sample again. Returns the first layer at fault, if any, and advice."""
     session, chosen = engine.session, positions[:1]
     if engine.batches.behaviour.in_batch:
         chosen = list(dict.fromkeys([*positions, *session.positions[:2].tolist()]))
@@ -64,7 +64,7 @@ def _traced(engine: Engine, positions: list[int], what: str) -> tuple[str, str]:
     # A module ends after those that it calls, so this is the innermost.
     layer, arrived = next(((name or ROOT, given) for name, given, out in calls if out), ("", False))
     if what == "input":
-        return layer or "input", "Fill in the missing values, or drop these samples."
+        return layer, "Fill in the missing values, or drop these samples."
     own = (
         session.model.get_submodule(layer).state_dict(prefix=f"{layer}.")
         if layer not in ("", ROOT)
@@ -78,8 +78,8 @@ def _traced(engine: Engine, positions: list[int], what: str) -> tuple[str, str]:
         )
     if not layer:
         if _is_bad(run.batch.target):
-            return "target", "Nor is the target. Fill it in, or drop these samples."
-        return "loss", f"It starts in the loss, or at an output of -inf. {_FAULTS}."
+            return "", "Nor is the target. Fill it in, or drop these samples."
+        return "", f"It starts in the loss, or at an output of -inf. {_FAULTS}."
     side = "just before" if arrived else "inside"
     return layer, f"It starts {side} {layer}. {_FAULTS}; --dtype float64 tells which."
 
@@ -113,7 +113,7 @@ def _in_backward(session: Session, run: Run) -> tuple[str, str]:
         if any(not grads[name].isfinite().all() for name in layer.parameters if name in grads)
     ]
     if not (spoiled and sources):
-        return "backward pass", f"The loss is finite. {_FAULTS}; --dtype float64 tells which."
+        return "", f"The loss is finite. {_FAULTS}; --dtype float64 tells which."
     return spoiled[0], (
         f"The loss is finite, but the derivative of {operation(sources[0]) or kind(sources[0])} is "
         f"not, and it spoils {listing(spoiled, 4)}. Keep its input off the singular point, as "
