@@ -101,6 +101,10 @@ def joined(describe: Callable[[BaseException], str]) -> Iterator[None]:
         if not interrupted:
             with suppress(RunError):
                 exchanged("the end")
+        # A group whose threads are still there as Python exits aborts the process.
+        if _job.gpus is not None:
+            _job.gpus.abort()
+        _job.host = _job.gpus = None
         _job = None
 
 

@@ -83,7 +83,7 @@ def _results(folder):
 
 def _assert_same(expected, found):
     if expected.suffix == ".csv":
-        tables = [pd.read_csv(path, float_precision="round_trip") for path in (expected, found)]
+        tables = map(pd.read_csv, (expected, found))
         pd.testing.assert_frame_equal(*tables, rtol=1e-9, atol=1e-12, obj=expected.name)
         return
     load = load_file if expected.suffix == ".safetensors" else lambda path: {"": np.load(path)}
