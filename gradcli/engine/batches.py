@@ -55,7 +55,7 @@ class Batches(Tally):
             self._bytes = torch.cuda.get_device_properties(session.device).total_memory // 10
         else:
             # Every batch reads all the weights, so a large model is worth a larger batch.
-            weights = sum(parameter.nbytes for parameter in session.parameters.values())
+            weights = sum(parameter.nbytes for parameter in session.model.parameters())
             self._bytes = max(int(np.clip(8 * weights, *_HOST_BYTES)), 2 * weights)
         facts = ranks.exchanged("the probe", (self.behaviour, self._bytes, self._footprint))
         self.behaviour, self._bytes, self._footprint = facts[0]
@@ -80,7 +80,7 @@ class Batches(Tally):
             self.behaviour = Behaviour(solitary=True)
             return
         rows = count if lengths is None else count * max(1, lengths[group.positions].max())
-        self._footprint = max(1.0, run.watch.footprint / rows)
+        self._footprint = max(1, run.footprint()) / rows
         if not known:
             # A maximum over the batch would leave one sample as it is alone.
             suspects = range(count) if run.watch.volatile else [count - 1]

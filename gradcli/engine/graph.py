@@ -6,6 +6,7 @@ cutting the graph at the sites leaves none out. Which nodes are sites is only a 
 cheap: a gradient is taken from a site only after measuring that each row has one owner.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -28,6 +29,10 @@ _HIDDEN_INPUTS = (
     "Where",
     "Scatter",
     "CppFunction",
+)
+_VIEWS = (
+    *("Accumulate", "Alias", "Expand", "Permute", "Reshape", "Select", "Slice", "Split"),
+    *("Squeeze", "TBackward", "Transpose", "Unbind", "Unsafe", "Unsqueeze", "View"),
 )
 
 
@@ -62,6 +67,17 @@ def walk(root: Node) -> dict[Node, tuple[Edge, ...]]:
             stack.append((node, inputs))
             stack.extend((child, None) for child, _ in inputs or ())
     return found
+
+
+def recorded_bytes(root: Node, constant: Collection[Node]) -> int:
+    """The size of the results under `root`, other than views and those of `constant` nodes."""
+    return sum(
+        math.prod(result.shape) * result.dtype.itemsize
+        for node in walk(root)
+        if node not in constant and not kind(node).startswith(_VIEWS)
+        for result in node._input_metadata
+        if not result.is_nested_tensor
+    )
 
 
 class Use(NamedTuple):

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from gradcli.engine.graph import Edge, SiteKey
-from gradcli.engine.ownership import Measured, Owners, Regular, digits, measure
+from gradcli.engine.ownership import Fits, Measured, Owners, Regular, digits, measure
 from gradcli.engine.session import Run
 
 Port = tuple[SiteKey, int]
 """One output of a site, named alike in every batch."""
+
+_Known = dict[Port, tuple[Fits, Any]]
+"""The layouts that fit so far, with the shapes of the inputs on which they did."""
 
 _TRACES = 32
 # Work, in bytes touched, spent on measuring layouts that were expected to hold.
@@ -28,7 +31,7 @@ class Layouts:
     """
 
     def __init__(self, weight_bytes: int) -> None:
-        self._known: dict[int, dict[Port, tuple[Regular, Any]]] = {}
+        self._known: dict[int, _Known] = {}
         self._weight_bytes = weight_bytes
         self._audit = AUDIT_BUDGET
         self._trusted = True
@@ -50,8 +53,9 @@ class Layouts:
         known = self._layouts_like(run, ports)
         owners: dict[Edge, Owners | None] = {}
         for edge, grad in grads.items():
-            if ports[edge] in known:
-                layout, shapes = known[ports[edge]]
+            fits, shapes = known.get(ports[edge], ((), None))
+            if len(fits) == 1:
+                layout = Regular(count, *next(iter(fits)))
                 if expected := layout.resized(grad.shape, count, shapes == run.shapes):
                     owners[edge] = expected
         audited = bool(owners) and self._affords_audit(run)
@@ -70,14 +74,15 @@ class Layouts:
                 if edge in owners and _contradicts(result, owners[edge]):
                     self._trusted = False
                 owners[edge] = result.owners if result else None
-                if result and result.reusable and count > 2:
-                    assert isinstance(result.owners, Regular)
-                    known[ports[edge]] = result.owners, run.shapes
+                if result and result.fits and count > 2:
+                    # Where most rows are zero, it can take two batch sizes to tell layouts apart.
+                    earlier, shapes = known.get(ports[edge], (result.fits, run.shapes))
+                    common = earlier & result.fits if shapes == run.shapes else None
+                    if result.reusable or len(earlier) > 1:
+                        known[ports[edge]] = common or result.fits, run.shapes
         return owners
 
-    def _layouts_like(
-        self, run: Run, ports: Mapping[Edge, Port]
-    ) -> dict[Port, tuple[Regular, Any]]:
+    def _layouts_like(self, run: Run, ports: Mapping[Edge, Port]) -> _Known:
         if run.watch.volatile or not self._trusted:
             return {}
         trace = hash((*run.watch.trace, *ports.values()))
@@ -87,9 +92,11 @@ class Layouts:
         return known
 
     def _affords_audit(self, run: Run) -> bool:
-        watch = run.watch
-        one_pass = 4 * watch.footprint + self._weight_bytes + _CALL_BYTES * len(watch.trace)
-        cost = one_pass * digits(len(run.group), watch.precision)[1]
+        passes = digits(len(run.group), run.watch.precision)[1]
+        cost = passes * (self._weight_bytes + _CALL_BYTES * len(run.watch.trace))
+        if cost + 4 * passes * run.watch.footprint > self._audit:
+            return False
+        cost += 4 * passes * run.footprint()
         if cost > self._audit:
             return False
         self._audit -= cost

@@ -15,7 +15,7 @@ def plain_gradients(
     loss: Tensor, parameters: Mapping[str, Tensor], retain: bool = False
 ) -> dict[str, Tensor]:
     """The flat, dense, real gradient of each parameter that `loss` reaches."""
-    if loss.grad_fn is None:
+    if loss.grad_fn is None or not parameters:
         return {}
     nodes = walk(loss.grad_fn)
     if any(map(is_opaque, nodes)):

@@ -88,12 +88,20 @@ class Irregular:
 Owners = Regular | Irregular
 
 
+Fits = frozenset[tuple[int | None, int, int]]
+"""Regular layouts, each as its `axis`, `outer` and `inner`."""
+
+
 @dataclass(frozen=True)
 class Measured:
-    """Owners, and whether they were the only regular layout that fits: then they may be reused."""
+    """Owners, and all the regular layouts that fit, if enough samples bore witness."""
 
     owners: Owners
-    reusable: bool
+    fits: Fits = frozenset()
+
+    @property
+    def reusable(self) -> bool:
+        return len(self.fits) == 1
 
 
 def digits(count: int, precision: torch.dtype) -> tuple[int, int]:
@@ -179,9 +187,10 @@ def _layout(by_axis: dict[int, Tensor], count: int) -> Measured | None:
     ]
     axis, owner = next(iter(by_axis.items()))
     if not fits or fits[0].axis != axis:
-        return Measured(Irregular.of(owner, count, axis), reusable=False)
+        return Measured(Irregular.of(owner, count, axis))
     witnesses = len(owner[owner >= 0].unique())
-    return Measured(fits[0], reusable=len(fits) == 1 and witnesses >= min(count, 3))
+    shown = frozenset((fit.axis, fit.outer, fit.inner) for fit in fits)
+    return Measured(fits[0], shown if witnesses >= min(count, 3) else frozenset())
 
 
 def _regular_layouts(rows: int, count: int, axis: int) -> list[Regular]:

@@ -15,16 +15,20 @@ from gradcli import randomness, ranks
 from gradcli.digests import digest
 from gradcli.engine import choices
 from gradcli.engine.borrow import borrowed, default_dtype, plain_torch, state_of
+from gradcli.engine.channels import ChannelsLast, is_channels_last
 from gradcli.engine.equilibria import Equilibria
 from gradcli.engine.failures import blaming, described, described_inputs
+from gradcli.engine.graph import recorded_bytes
 from gradcli.engine.heap import kept_heap
 from gradcli.engine.journal import samples_digest
+from gradcli.engine.memory import is_out_of_memory
 from gradcli.engine.precision import working
 from gradcli.engine.reading import Reader
 from gradcli.engine.rewrites import Plain
 from gradcli.engine.watch import Watch
 from gradcli.errors import InputError
 from gradcli.loading.inputs import prepared
+from gradcli.loading.items import leaves
 from gradcli.loading.losses import NotPerSample
 from gradcli.loading.losses.base import main_tensor
 from gradcli.loading.problem import Problem, Settings
@@ -67,6 +71,10 @@ class Run:
     shown: str
     watch: Watch
 
+    def footprint(self) -> int:
+        """The bytes of its results. Only the graph shows those inside a call such as `lstm`."""
+        return max(self.watch.footprint, recorded_bytes(self.losses.grad_fn, self.watch.constant))
+
 
 class Session:
     """Valid only inside `opened`.
@@ -93,6 +101,7 @@ class Session:
         self._implicit = problem.implicit
         self._per_sample, self._copies = per_sample, not problem.disposable
         self._labels_checked = self._pins = False
+        self._converts = self.device.type == "cpu"
         self._state: list[Tensor] = []
         self._buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
         self._versions: list[int] = []
@@ -130,6 +139,7 @@ class Session:
                 for module in self.model.modules()
                 for name, buffer in module.named_buffers(recurse=False)
             ]
+            self._converts &= not self.equilibria.layers  # whose solvers run unwatched
             self._versions = [-1] * len(self._buffers)
             self._pins = self.device.type == "cuda"  # only now, since pinned memory is never freed
             yield
@@ -174,11 +184,32 @@ class Session:
     def forward(self, group: Group, watched: bool = True, variation: int = 0) -> Run:
         """Run the model and the loss. The same group and `variation` give the same dropout."""
         with self.reader.generators:
-            run = self._forward(group, watched, variation)
+            run = self._channels_last(group, variation) if watched else None
+            run = run or self._forward(group, watched, variation, None)
         self.reader.read_ahead()
         return run
 
-    def _forward(self, group: Group, watched: bool, variation: int) -> Run:
+    def _channels_last(self, group: Group, variation: int) -> Run | None:
+        """The pass in the faster layout, until once that has been of no use."""
+        if not self._converts:
+            return None
+        channels, self._converts = ChannelsLast(), False
+        try:
+            run = self._forward(group, True, variation, channels)
+        except Exception as error:
+            if channels.produced and not is_out_of_memory(error):
+                return None
+            self._converts = True
+            raise
+        if not channels.produced:
+            return run
+        hidden = run.watch.unseen or any(map(is_channels_last, leaves(run.output)))
+        self._converts = channels.holds() and not hidden
+        return run if self._converts else None
+
+    def _forward(
+        self, group: Group, watched: bool, variation: int, channels: ChannelsLast | None
+    ) -> Run:
         randomness.reseed(self.settings.seed, group.positions[0], variation, device=self.device)
         self._reset_buffers()
         with blaming(group.positions):
@@ -189,7 +220,7 @@ class Session:
         inputs = (*batch.args, *batch.kwargs.values())
         shapes = tuple(tuple(value.shape[1:]) for value in inputs if isinstance(value, Tensor))
         given = described_inputs(batch)
-        watch = Watch(len(group), self._state if watched else (), self.dtype)
+        watch = Watch(len(group), self._state if watched else (), self.dtype, channels)
         with blaming(group.positions, given), watch if watched else Plain():
             *earlier, output = self.equilibria.outputs(
                 self._called, batch, group.positions, self.device

@@ -6,6 +6,7 @@ weights were computed without any data.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from types import EllipsisType, NoneType
 from typing import Any
 
@@ -13,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd import _get_sequence_nr as nodes_made
 
+from gradcli.engine.channels import ChannelsLast
 from gradcli.engine.graph import Node
 from gradcli.engine.precision import coarser
-from gradcli.engine.rewrites import FOR_SPEED, Plain
+from gradcli.engine.rewrites import FOR_SPEED, NEEDED, Plain
 
 # These hand a tensor's values to Python.
 _HOST_READS = {"item", "__bool__", "__int__", "__float__", "__index__", "__contains__", "equal"}
@@ -52,10 +54,19 @@ class Watch(Plain):
         constant: Nodes of the graph that took no data.
         precision: The coarsest type that a gradient passes through.
         footprint: The bytes of all results that depend on the data.
+        unseen: Whether code ran that cannot be watched.
     """
 
-    def __init__(self, count: int, state: Iterable[Tensor], precision: torch.dtype) -> None:
+    def __init__(
+        self,
+        count: int,
+        state: Iterable[Tensor],
+        precision: torch.dtype,
+        channels: ChannelsLast | None = None,
+    ) -> None:
         super().__init__()
+        self.unseen = False
+        self._channels = channels
         self.trace: list[str | float] = []
         self.volatile = False
         self.constant: set[Node] = set()
@@ -78,7 +89,8 @@ class Watch(Plain):
 
     def _note_unseen_nodes(self) -> None:
         """TorchScript and custom functions add nodes without a call that could be watched."""
-        self.volatile |= nodes_made() != self._nodes
+        if nodes_made() != self._nodes:
+            self.volatile = self.unseen = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._note_unseen_nodes()
@@ -86,11 +98,13 @@ class Watch(Plain):
         inputs = list(_tensors([*args, *kwargs.values()]))
         varying = [tensor for tensor in inputs if not self._is_fixed(tensor)]
         self.constant.update(tensor.grad_fn for tensor in inputs if self._is_fixed(tensor))
-        if func in FOR_SPEED:
-            result = FOR_SPEED[func](func, *args, **kwargs)
-        else:
-            result = super().__torch_function__(func, types, args, kwargs)
         name = getattr(func, "__name__", "")
+        rewrite = FOR_SPEED.get(func) or NEEDED.get(name)
+        func = partial(rewrite, func) if rewrite else func
+        if self._channels is None:
+            result = func(*args, **kwargs)
+        else:
+            result = self._channels.call(name, func, args, kwargs, inputs)
         outputs = list(_tensors([args[0] if name == "__setitem__" else result]))
         if outputs or name in _HOST_READS or name == "register_hook":
             self.trace.append(name)

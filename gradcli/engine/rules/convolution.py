@@ -54,7 +54,8 @@ def convolution(call: Call) -> Form | None:
 
     def make(samples: Picks) -> Outer:
         left, padded = factors(samples)
-        return Outer(left, patches(padded, axes))
+        pointwise = width == call.shape[1]
+        return Outer(left, patches(padded if pointwise else padded.contiguous(), axes))
 
     def shortcut(samples: Picks) -> Tensor:
         left, padded = factors(samples)
