@@ -9,6 +9,7 @@ import torch
 from gradcli import ranks
 from gradcli.engine.behaviour import Behaviour, Restart, examined
 from gradcli.engine.failures import Misfit
+from gradcli.engine.graph import walk
 from gradcli.engine.memory import Budget, Crowded, is_out_of_memory
 from gradcli.engine.session import Group, Run, Session
 from gradcli.engine.tally import Tally
@@ -20,6 +21,7 @@ _LARGEST_BATCH = 2000
 _PROBE = 3
 _PROBE_TOKENS = 256
 _HOST_BYTES = 96 << 20, 256 << 20
+_NODE_BYTES = 3 << 19
 # A batch's peak, in units of its forward pass's results: their gradients, and the checks' too.
 _PEAK = 4
 
@@ -54,9 +56,11 @@ class Batches(Tally):
         if session.device.type == "cuda":
             self._bytes = torch.cuda.get_device_properties(session.device).total_memory // 10
         else:
-            # Every batch reads all the weights, so a large model is worth a larger batch.
+            # Every batch reads all the weights and walks all the graph, whatever its size.
             weights = sum(parameter.nbytes for parameter in session.model.parameters())
-            self._bytes = max(int(np.clip(8 * weights, *_HOST_BYTES)), 2 * weights)
+            nodes = len(walk(self.probe.losses.grad_fn)) if self.probe else 0
+            wanted = np.clip(max(8 * weights, _NODE_BYTES * nodes), *_HOST_BYTES)
+            self._bytes = max(int(wanted), 2 * weights, min(_NODE_BYTES // 4 * nodes, 1 << 29))
         facts = ranks.exchanged("the probe", (self.behaviour, self._bytes, self._footprint))
         self.behaviour, self._bytes, self._footprint = facts[0]
 

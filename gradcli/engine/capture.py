@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -16,12 +16,12 @@ from gradcli.engine.forms import Dense, spans
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.graph import Edge, Graph, Site, SiteKey, is_opaque, kind, shape_of
 from gradcli.engine.layouts import Layouts
-from gradcli.engine.loop import each_sample
+from gradcli.engine.loop import each_sample, flat_real
 from gradcli.engine.memory import is_out_of_memory, uncounted
 from gradcli.engine.pieces import Piece
 from gradcli.engine.session import Run, Session
 from gradcli.engine.tally import Tally
-from gradcli.engine.verify import disagreeing
+from gradcli.engine.verify import Weighted, disagreeing
 from gradcli.layers.solvers import NotConverged
 
 # The elements of looped gradients that are held at once.
@@ -119,7 +119,7 @@ class Capture(Tally):
         """Apply the rules, adding to `looped` the parameters for which they cannot be used."""
         graph = Graph(run.losses, self._session.parameters)
         self.reached.update(graph.leaves.values())
-        sites = self._owned_sites(run, graph, looped)
+        sites, known = self._owned_sites(run, graph, looped)
         parts = list(contributions(sites, self._unlooped(looped).keys()))
         for site, use, _, path in parts:
             if path == "generic" and self._loop_is_cheaper(run, graph, use.edge, sites[site]):
@@ -127,7 +127,7 @@ class Capture(Tally):
             elif path == "generic":
                 self._generic.update(use.sources)
         pieces = gathered(graph, parts, self._unlooped(looped))
-        self._verify(run, graph, sites, parts, pieces)
+        self._verify(run, graph, sites, parts, pieces, known)
         looped.update(self._always_looped)
         parameters = self._unlooped(looped)
         return Cut(graph, sites, parameters, {name: pieces[name] for name in parameters})
@@ -139,6 +139,7 @@ class Capture(Tally):
         sites: dict[Site, Outputs],
         parts: list[Contribution],
         pieces: dict[str, list[Piece]],
+        known: Weighted | None,
     ) -> None:
         """Run the sum check on parameters that are used in a new way, and loop those that fail."""
         ways: set[tuple[str, object]] = {
@@ -157,12 +158,21 @@ class Capture(Tally):
                 site_grads[name] += [grad for grad, _ in outputs.values()]
         separable = not (self._batches.behaviour.in_batch or self._surrogate)
         alone = separable and bool(custom & new)
-        failed = disagreeing(self._session, run, doubted, site_grads, alone)
+        failed = disagreeing(self._session, run, doubted, site_grads, alone, known)
         if failed is not None:
             self._verified |= new
             self._always_looped.update(dict.fromkeys(failed, "a failed self-check"))
 
-    def _owned_sites(self, run: Run, graph: Graph, looped: dict[str, str]) -> dict[Site, Outputs]:
+    def _checked_with_owners(
+        self, run: Run, graph: Graph, looped: dict[str, str]
+    ) -> dict[str, Tensor]:
+        """On the probe, the pass that measures owners can give the sum check's reference too."""
+        first = not self._verified and run.group is self._batches.probed
+        return self._unlooped(looped) if first and not graph.opaque else {}
+
+    def _owned_sites(
+        self, run: Run, graph: Graph, looped: dict[str, str]
+    ) -> tuple[dict[Site, Outputs], Weighted | None]:
         """The sites whose rows each have one owner, with their output gradients."""
         while True:
             sites = graph.cut(run.watch.constant, self._shared)
@@ -172,7 +182,7 @@ class Capture(Tally):
                     looped.update(dict.fromkeys(site.sources, reason))
             sites = [site for site in sites if not site.sources <= looped.keys()]
             ports = {edge: (site.key, edge[1]) for site in sites for edge in site.outputs}
-            backward = _site_backward(run.losses)
+            backward = _SiteBackward(run.losses, self._checked_with_owners(run, graph, looped))
             grads = {
                 edge: grad
                 for edge, grad in zip(ports, backward(list(ports), None))
@@ -190,7 +200,7 @@ class Capture(Tally):
             site: {e[1]: (grads[e], own) for e in site.outputs if (own := owners.get(e))}
             for site in sites
         }
-        return {site: found for site, found in outputs.items() if found}
+        return {site: found for site, found in outputs.items() if found}, backward.weighted
 
     def _demoted(
         self, run: Run, graph: Graph, unowned: list[Site], grads: dict[Edge, Tensor]
@@ -238,10 +248,23 @@ def _beyond_rules(site: Site) -> str | None:
     return None
 
 
-def _site_backward(losses: Tensor) -> Callable[[Sequence[Edge], Tensor | None], Sequence[Any]]:
-    """A backward pass that stops at the given edges, and so computes no weight gradient."""
+@dataclass
+class _SiteBackward:
+    """A backward pass that stops at the given edges, and so computes no weight gradient.
 
-    def backward(edges: Sequence[Edge], weights: Tensor | None) -> Sequence[Any]:
-        return pulled_back([(losses if weights is None else losses * weights).sum()], None, edges)
+    Only a pass with weights goes on to the `parameters`, and leaves their gradients in `weighted`.
+    """
 
-    return backward
+    losses: Tensor
+    parameters: dict[str, Tensor]
+    weighted: Weighted | None = None
+
+    def __call__(self, edges: Sequence[Edge], weights: Tensor | None) -> Sequence[Any]:
+        if weights is None:
+            return pulled_back([self.losses.sum()], None, edges)
+        places = [*edges, *self.parameters.values()]
+        grads = pulled_back([(self.losses * weights).sum()], None, places)
+        if self.parameters:
+            named = zip(self.parameters, grads[len(edges) :])
+            self.weighted = weights, {n: flat_real(grad) for n, grad in named if grad is not None}
+        return grads[: len(edges)]

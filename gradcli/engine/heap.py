@@ -5,6 +5,7 @@ fault for each 4 kB that it touches. That cost up to a fifth of a run.
 """
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -13,6 +14,19 @@ from contextlib import contextmanager
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from <malloc.h>
 # Where glibc's own adaptive limits settle in a process that uses large tensors.
 _USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536}
+
+
+@contextmanager
+def settled_objects() -> Iterator[None]:
+    """Keep Python's collector off all that exists already: torch alone takes it 0.1 s to scan."""
+    if gc.get_freeze_count():
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager

@@ -97,10 +97,8 @@ class Layouts:
         if cost + 4 * passes * run.watch.footprint > self._audit:
             return False
         cost += 4 * passes * run.footprint()
-        if cost > self._audit:
-            return False
         self._audit -= cost
-        return True
+        return self._audit >= 0
 
 
 def _contradicts(found: Measured | None, expected: Owners | None) -> bool:

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from gradcli import ranks
-from gradcli.engine.forms import Indexed, Outer, step_for
+from gradcli.engine.forms import Dense, Indexed, Outer, step_for
 from gradcli.engine.pieces import Piece
 from gradcli.engine.precision import working
-from gradcli.engine.spreads import Spread, spread_of, spread_of_single_rows
+from gradcli.engine.spreads import Spread, spread_of
 from gradcli.engine.tally import Tally
 
 # Small forms wait until they have this many samples, as each merge is a pass over the totals.
 _WAITING = 1024
+_SMALL = 1 << 11
 
 
 class Moments(Tally):
@@ -74,6 +75,9 @@ class _Totals(Tally):
                 self._sum(Piece(part, piece.start))
             elif isinstance(part, Outer) and part.left.shape[1] == 1:
                 self._wait(Outer(_compact(part.left), _compact(part.right)))
+            elif isinstance(part, Dense) and part.numel <= _SMALL:
+                rows = _compact(part.values.reshape(part.count, 1, -1))
+                self._wait(Outer(rows, rows.new_ones(part.count, 1, 1)))
             else:
                 self._merge(part.count, spread_of(part))
 
@@ -87,8 +91,9 @@ class _Totals(Tally):
 
     def _flush(self) -> None:
         if self._waiting:
-            forms, self._waiting = [Outer(*factors) for factors in self._waiting], []
-            self._merge(sum(form.count for form in forms), spread_of_single_rows(forms))
+            sides, self._waiting = zip(*self._waiting), []
+            form = Outer(*(side[0] if len(side) == 1 else torch.cat(side) for side in sides))
+            self._merge(form.count, spread_of(form))
 
     def before_merging(self) -> None:
         """Take the deviations about the mean of all ranks, so that they add."""
@@ -104,11 +109,14 @@ class _Totals(Tally):
                 torch.mul(overall, ranks.leads(), out=mean)
 
     def _merge(self, count: int, spread: Spread) -> None:
-        if self._centred is None:
-            self._centred = self._zeros()
         total = self._count + count
         unscale = spread.scale.reciprocal()
         square = unscale.square()
+        if self._centred is None:
+            self._count, self._centred = total, unscale.new_empty(2, self._numel)
+            self._centred[0].copy_(spread.mean.flatten()).mul_(unscale)
+            self._centred[1].copy_(spread.deviations.flatten()).mul_(square)
+            return
         chunks = _chunks(*self._centred, spread.mean.flatten(), spread.deviations.flatten())
         for mean, deviations, new_mean, new_deviations in chunks:
             shift = new_mean.double().mul_(unscale).sub_(mean)
@@ -155,6 +163,8 @@ class _Totals(Tally):
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching runs of flat float64 tensors, short enough to stay in cache."""
     step = step_for(4, tensors[0].device, cached=True)
+    if len(tensors[0]) <= step:
+        return iter([tensors])
     return zip(*(tensor.split(step) for tensor in tensors))
 
 

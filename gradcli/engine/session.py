@@ -19,7 +19,7 @@ from gradcli.engine.channels import ChannelsLast, is_channels_last
 from gradcli.engine.equilibria import Equilibria
 from gradcli.engine.failures import blaming, described, described_inputs
 from gradcli.engine.graph import recorded_bytes
-from gradcli.engine.heap import kept_heap
+from gradcli.engine.heap import kept_heap, settled_objects
 from gradcli.engine.journal import samples_digest
 from gradcli.engine.memory import is_out_of_memory
 from gradcli.engine.precision import working
@@ -116,6 +116,7 @@ class Session:
         dtype = None if self.dtype == choices.own_dtype(self.model) else self.dtype
         with (
             kept_heap(self._keeps_large_blocks()),
+            settled_objects(),
             randomness.preserved(self.device),
             plain_torch(self.device, self.settings.tf32),
             default_dtype(dtype),

@@ -5,7 +5,7 @@ after scaling by a power of two so that float32 squares neither underflow nor ov
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -34,7 +34,7 @@ def spread_of(form: Form) -> Spread:
         return _tied(form)
     assert isinstance(form, Outer)
     if form.left.shape[1] == 1:
-        return spread_of_single_rows([form])
+        return _single_rows(form)
     scale = _scale(form.left)
     mean, deviations = _tiled(form.left * scale, form.right)
     return Spread(mean, deviations, scale)
@@ -51,24 +51,20 @@ def summed_squares(form: Form) -> Tensor:
     return squares.double().div_(scale.square())
 
 
-def spread_of_single_rows(forms: Sequence[Outer]) -> Spread:
+def _single_rows(form: Outer) -> Spread:
     """With one row per sample, Σg = LᵀR and Σg² = (L∘L)ᵀ(R∘R): no gradient is ever formed.
 
     Rows of the matrix in which that difference cancels are done again in full.
     """
-    count, scale = sum(form.count for form in forms), _scale(*(form.left for form in forms))
-    mean, squares = forms[0].left.new_empty(2, *forms[0].shape)
-    for number, form in enumerate(forms):
-        left, right = form.left[:, 0] * scale, form.right[:, 0]
-        mean.addmm_(left.T, right, beta=min(number, 1), alpha=1 / count)
-        squares.addmm_(left.square_().T, right.square(), beta=min(number, 1))
+    count, scale, right = form.count, _scale(form.left), form.right[:, 0]
+    left = form.left[:, 0] * scale
+    mean = (left.T @ right).div_(count)
+    squares = left.mul_(left).T @ (right * right)
     deviations = torch.addcmul(squares, mean, mean, value=-count)
     margin = squares.mul_(_CANCELLED).sub_(deviations).amax(1)
     (doubted,) = (~(margin <= 0)).nonzero(as_tuple=True)
     if len(doubted):
-        left = torch.cat([form.left[..., doubted] for form in forms]).mul_(scale)
-        right = torch.cat([form.right for form in forms])
-        mean[doubted], deviations[doubted] = _tiled(left, right)
+        mean[doubted], deviations[doubted] = _tiled(form.left[..., doubted] * scale, form.right)
     return Spread(mean, deviations, scale)
 
 
@@ -89,17 +85,23 @@ def _lanes(block: Tensor) -> Tensor:
     Each thread then sums those that it has just computed: reading another core's cache took longer
     than the products themselves.
     """
-    return block.unflatten(0, (math.gcd(len(block), torch.get_num_threads()), -1))
+    lanes = math.gcd(len(block), torch.get_num_threads())
+    return block.reshape(lanes, len(block) // lanes, -1)
+
+
+def _summed(lanes: Tensor) -> Tensor:
+    """The sum over all samples. As a product, it is faster than `sum`."""
+    return (lanes.new_ones(len(lanes), 1, lanes.shape[1]) @ lanes).sum((0, 1))
 
 
 def _squared(block: Tensor) -> tuple[Tensor]:
     """The sum of squares over the sample axis of a scratch `block`."""
-    return (_lanes(block).square_().sum(1).sum(0),)
+    return (_summed(_lanes(block.mul_(block))).view(block.shape[1:]),)
 
 
 def _centred(block: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and summed squared deviations over the sample axis of a scratch `block`."""
-    mean = _lanes(block).sum(1).sum(0).div_(len(block))
+    mean = _summed(_lanes(block)).view(block.shape[1:]).div_(len(block))
     return mean, *_squared(block.sub_(mean))
 
 
@@ -110,7 +112,8 @@ def _tiled(
     count, height, width = len(left), left.shape[2], right.shape[2]
     area = step_for(count, left.device)
     columns = min(width, max(1, math.isqrt(2 * area) // 16 * 16, area // height))
-    rows = min(height, max(1, area // columns))
+    columns = _even(width, columns)
+    rows = _even(height, max(1, area // columns))
     buffer = left.new_empty(count * rows * columns)
     results: list[Tensor] = []
     for across in spans(width, columns):
@@ -123,6 +126,12 @@ def _tiled(
             for result, part in zip(results, parts):
                 result[i, j] = part
     return results
+
+
+def _even(length: int, most: int) -> int:
+    """About `most`, but such that the last piece of `length` is not a sliver."""
+    piece = math.ceil(length / math.ceil(length / most))
+    return min(length, piece + (-piece % 16 if piece > 64 else 0))
 
 
 def _tied(form: Tied) -> Spread:

@@ -1,14 +1,22 @@
 """The sum check: Σ wᵢgᵢ from the rules against autograd's own, for unequal weights wᵢ."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from gradcli.engine.forms import Form, Lazy, Outer, Tied
 from gradcli.engine.loop import each_sample, plain_gradients
 from gradcli.engine.pieces import Piece
 from gradcli.engine.precision import squared_norms, tolerance, widened
 from gradcli.engine.session import Run, Session
+
+Weighted = tuple[Tensor, dict[str, Tensor]]
+"""Weights wᵢ, and autograd's flat gradient of Σ wᵢℓᵢ for each parameter that it reaches."""
+
+# Wide matrices are compared by their products with this many random vectors.
+_SKETCH = 8
 
 
 def disagreeing(
@@ -17,11 +25,13 @@ def disagreeing(
     pieces: Mapping[str, list[Piece]],
     site_grads: Mapping[str, Sequence[Tensor]],
     alone: bool,
+    known: Weighted | None,
 ) -> set[str] | None:
     """The parameters among `pieces` that fail the check; None if a NaN leaves it undecided.
 
     With `alone`, the reference comes from each sample alone. That also catches a custom backward
     which depends on the batch, at a wider tolerance since the forward passes round differently.
+    Otherwise it is the `known` one, if an earlier pass has left one.
     """
     steps = torch.arange(len(run.group), device=session.device, dtype=torch.float64)
     # Powers of two round alike, even where a gradient is nothing but rounding error.
@@ -34,6 +44,8 @@ def disagreeing(
         for weight, grads in zip(weights, samples):
             for name, grad in grads.items():
                 reference[name] = grad * weight + reference.get(name, 0)
+    elif known is not None:
+        weights, reference = known
     else:
         parameters = {name: session.parameters[name] for name in pieces}
         reference = plain_gradients((run.losses * weights).sum(), parameters, retain=True)
@@ -61,15 +73,36 @@ def _size_and_error(reference: Tensor | None, pieces: list[Piece], weights: Tens
     size, error = weights.new_zeros(2)
     covered = 0
     for piece in pieces:
-        difference = piece.form.weighted(weights)
+        difference, mixer = _sketched(piece.form, weights)
         if reference is not None:
-            size = size.hypot(_norm(piece.of(reference)))
+            own = piece.of(reference)
+            own = own if mixer is None else own.view(len(difference), -1).to(mixer) @ mixer
+            size = size.hypot(_norm(own))
             error = error.hypot(_uncovered(reference[covered : piece.start]))
-            difference -= piece.of(reference)
+            difference -= own
         error, covered = error.hypot(_norm(difference)), piece.stop
     if reference is not None:
         error = error.hypot(_uncovered(reference[covered:]))
     return torch.stack([size, error])
+
+
+def _sketched(form: Form, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Σ wᵢgᵢ; or, where that is dear, its product with a random matrix that keeps its norm.
+
+    Any error survives the product (Freivalds' check), which costs a small part of the sum itself.
+    """
+    if isinstance(form, Lazy) and form.count <= form.step:
+        held = form.make(form.samples)
+        form = held if held.shape == form.shape else form
+    outer = form.outer if isinstance(form, Tied) else form
+    if not isinstance(outer, Outer) or outer.shape[1] < 16 * _SKETCH:
+        return form.weighted(weights), None
+    generator = torch.Generator(weights.device).manual_seed(0)
+    mixer = outer.right.new_empty(outer.shape[1], _SKETCH).normal_(0, _SKETCH**-0.5, generator=generator)
+    total = Outer(outer.left, outer.right @ mixer).weighted(weights)
+    if isinstance(form, Tied):
+        total = replace(form.indexed, values=form.indexed.values @ mixer).added_to(total, weights)
+    return total, mixer
 
 
 def _uncovered(reference: Tensor) -> Tensor:
