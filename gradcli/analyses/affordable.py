@@ -30,6 +30,7 @@ from gradcli.result import Result
 BUDGET = 1.5e12
 _FEWEST_SAMPLES = 4
 _PROBES, _OUTPUTS = 4, 10
+_ENOUGH_PROBES = 200
 # All the outputs are kept if that leaves this many samples.
 _ENOUGH_SAMPLES = 64
 _LARGEST_JACOBIAN = 1 << 24
@@ -90,12 +91,14 @@ def _hessian_plan(engine: Engine, run: Run) -> _Narrowing:
     graph = Graph(scores.reshape(-1), session.parameters)
     bent = compress(graph.leaves.values(), curved(graph.nodes, list(graph.leaves)))
     outputs = scores.numel() // len(run.group)
-    passes = 2 * _PROBES * len(grouped(bent, "layer")[0]) + (3 * outputs if outputs <= 32 else 20)
-    each = _pass_cost(run) * passes
-    count = _samples_within(session, each)
+    probe = _pass_cost(run) * (2 * len(grouped(bent, "layer")[0]) + 5 * (outputs > 32))
+    once = _pass_cost(run) * 3 * outputs * (outputs <= 32)
+    count = _samples_within(session, once + _PROBES * probe)
     if count < len(session.positions):
         return {"limit": count, "probes": _PROBES}
-    return {"probes": _PROBES} if count * each > BUDGET * speed(session.device) else {}
+    left = BUDGET * speed(session.device) / count - once
+    probes = max(_PROBES, int(left / probe)) if probe else _ENOUGH_PROBES
+    return {"probes": probes} if probes < _ENOUGH_PROBES else {}
 
 
 def _jacobian_plan(engine: Engine, run: Run) -> _Narrowing:

@@ -65,10 +65,10 @@ class Curvature(Tally):
 
     def __init__(self, engine: Engine, positions: np.ndarray, kind: str, method: str) -> None:
         self._engine, self._positions = engine, positions
-        # The Gauss-Newton matrix of a named loss needs first derivatives only.
-        custom = isinstance(engine.session.loss, CustomLoss)
-        self.guard = Guard(engine) if kind == "hessian" or custom or method == "exact" else None
         self._planner = Planner(engine, kind, method)
+        # The Gauss-Newton matrix of a named loss needs first derivatives only.
+        twice = kind == "hessian" or isinstance(engine.session.loss, CustomLoss)
+        self.guard = Guard(engine) if twice or self._planner.may_multiply else None
         self.broken = False
         self._exact: Diagonals = {}
         self._probed: Diagonals = {}

@@ -59,16 +59,27 @@ def _reached(graph: Graph, parameters: Iterable[str]) -> list[str]:
 
 
 class Planner:
-    """Plans each batch from its own graph and from counts alone, so every pass plans alike."""
+    """Plans each batch from its own graph and from counts alone, so every pass plans alike.
+
+    Attributes:
+        may_multiply: Whether even the GGN would gain from products with a vector.
+    """
 
     def __init__(self, engine: Engine, kind: str, method: str) -> None:
         self._session, self._sizes = engine.session, engine.sizes
         self._kind, self._method = kind, method
         self._capture = Capture(engine.session, engine.batches, surrogate=True)
+        self.may_multiply = method == "exact"
         if engine.batches.probed is not None:  # so that the engine's checks run on few samples
             probe = self._session.forward(engine.batches.probed)
             if factor := self._factor(probe, walk(probe.losses.grad_fn)):
                 self._cut(probe, factor)
+                self.may_multiply = self._fewer_weights(self._sizes, probe, factor)
+
+    def _fewer_weights(self, names: Iterable[str], run: Run, factor: Factor) -> bool:
+        """Whether an exact diagonal takes fewer products by weight than passes by output."""
+        weights = sum(self._sizes[name] for name in names)
+        return self._method == "exact" and 2 * weights * len(run.group) < factor.rank(1)
 
     def _factor(self, run: Run, nodes: Nodes) -> Factor | None:
         outputs = used_outputs(self._session, run)
@@ -118,11 +129,7 @@ class Planner:
             # A loss that takes a weight itself has curvature that is in neither part.
             stops = frontier(graph.nodes, [edge_of(run.losses)], lambda edge: edge not in tops)
             bypassed = hessian and any(node in graph.leaves for node, _ in stops)
-            weights = sum(self._sizes[name] for name in names)
-            fewer = (
-                self._method == "exact" and factor and 2 * weights * len(run.group) < factor.rank(1)
-            )
-            if bypassed or fewer:
+            if bypassed or (factor and self._fewer_weights(names, run, factor)):
                 return self._at_weights(names, partial(products.operator, self._kind), cost, step)
         if factor is None:
             return []

@@ -124,14 +124,14 @@ class Engine:
         With `whole`, the positions are one minibatch.
         """
         total = Total()
-
-        def add(run: Run) -> None:
-            if not (self._adds_up(run) and self._add_plainly(run, total)):
-                for gradients in self.capture.gradients(run):
-                    self._add_by_sample(gradients, total)
-
-        self.fold(stage, positions, total, add, whole)
+        self.fold(stage, positions, total, lambda run: self.add_to(total, run), whole)
         return total
+
+    def add_to(self, total: Total, run: Run) -> None:
+        """Add one batch's gradients, by a plain backward pass where that is sure to be right."""
+        if not (self._adds_up(run) and self._add_plainly(run, total)):
+            for gradients in self.capture.gradients(run):
+                self._add_by_sample(gradients, total)
 
     def nonfinite(self, positions: np.ndarray) -> list[int]:
         """The samples whose loss or gradient is not finite. This takes a pass."""

@@ -58,7 +58,7 @@ class Totals(Tally):
 class Rows(Tally):
     """Columns with a row for each of the sorted `positions`, filled in any order."""
 
-    SUMS = ("columns",)
+    SUMS: ClassVar[tuple[str, ...]] = ("columns",)
 
     def __init__(self, positions: np.ndarray) -> None:
         self.positions = positions

@@ -98,7 +98,9 @@ def _sketched(form: Form, weights: Tensor) -> tuple[Tensor, Tensor | None]:
     if not isinstance(outer, Outer) or outer.shape[1] < 16 * _SKETCH:
         return form.weighted(weights), None
     generator = torch.Generator(weights.device).manual_seed(0)
-    mixer = outer.right.new_empty(outer.shape[1], _SKETCH).normal_(0, _SKETCH**-0.5, generator=generator)
+    mixer = outer.right.new_empty(outer.shape[1], _SKETCH).normal_(
+        0, _SKETCH**-0.5, generator=generator
+    )
     total = Outer(outer.left, outer.right @ mixer).weighted(weights)
     if isinstance(form, Tied):
         total = replace(form.indexed, values=form.indexed.values @ mixer).added_to(total, weights)

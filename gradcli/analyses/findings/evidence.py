@@ -125,9 +125,7 @@ def gathered(engine: Engine) -> Evidence:
     seen, total = Seen(engine.session), Total()
 
     def add(run: Run) -> None:
-        if not (engine._adds_up(run) and engine._add_plainly(run, total)):
-            for gradients in engine.capture.gradients(run):
-                engine._add_by_sample(gradients, total)
+        engine.add_to(total, run)
         seen.add(run)
 
     engine.reserve(16, "The gradient")
