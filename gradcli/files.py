@@ -18,10 +18,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
     A path that cannot be written is refused on entry, before any work is spent on it.
     """
-    scratch = _scratch(path)
     try:
-        yield scratch
-        scratch.replace(path.resolve())
+        with scratch_beside(path) as scratch:
+            yield scratch
+            scratch.replace(path.resolve())
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise
@@ -29,6 +29,14 @@ def replacing(path: Path) -> Iterator[Path]:
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(f"{path} was not written.")
         raise
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """Yield a file in the folder of `path` that lasts until the block ends."""
+    scratch = _scratch(path)
+    try:
+        yield scratch
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -65,7 +73,7 @@ def _scratch(path: Path) -> Path:
     target = Path(os.path.realpath(path))
     if os.path.lexists(target) and not target.is_file():
         raise InputError(f"{path}: this is not a regular file. Give the name of a file to write.")
-    scratch = target.with_name(f".{target.stem}.{os.getpid()}.partial{path.suffix}")
+    scratch = target.with_name(f".{target.stem}.{os.getpid()}-{ranks.rank()}.partial{path.suffix}")
     try:
         scratch.touch()
     except OSError as error:

@@ -24,7 +24,9 @@ from gradcli.errors import InputError, Recoverable, RunError
 if TYPE_CHECKING:
     import torch
 
-T, U, V = TypeVar("T"), TypeVar("U"), TypeVar("V")
+T = TypeVar("T")
+U = TypeVar("U")
+V = TypeVar("V")
 
 # One rank may have all the work of a pass. A rank that dies is noticed at once, by its socket.
 _PATIENCE = timedelta(days=7)
@@ -116,9 +118,8 @@ def use(device: torch.device) -> None:
     if len(set(places)) == _job.size and all(kind == "cuda" for _, kind, _ in places):
         import torch.distributed as dist
 
-        _job.gpus = dist.ProcessGroupNCCL(
-            dist.PrefixStore("gpus", _job.store), _job.rank, _job.size
-        )
+        store, options = dist.PrefixStore("gpus", _job.store), dist.ProcessGroupNCCL.Options()
+        _job.gpus = dist.ProcessGroupNCCL(store, _job.rank, _job.size, options)
 
 
 def exchanged(label: str, value: Any = None) -> list[Any]:

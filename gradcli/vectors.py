@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradcli.engine.choices import require_choice, require_count
-from gradcli.engine.precision import widened
+from gradcli.arguments import require_choice, require_count
 from gradcli.errors import InputError, suggestion
+from gradcli.precision import widened
 
 Norm = Literal["l2", "max"]
 

@@ -13,7 +13,7 @@ from gradcli.analyses.grouping import ratio
 from gradcli.analyses.preconditioning import analyse_gradients
 from gradcli.analyses.running import counted
 from gradcli.analyses.sweep import swept
-from gradcli.engine.choices import require_choice, require_count
+from gradcli.arguments import require_choice, require_count
 from gradcli.engine.engine import Engine
 from gradcli.engine.forms import step_for
 from gradcli.engine.gradients import Gradients

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradcli.analyses.running import analyse, counted, nonfinite_note
 from gradcli.analyses.sweep import swept
-from gradcli.engine.choices import require_count
+from gradcli.arguments import require_count
 from gradcli.engine.engine import Engine
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.loop import each_sample

@@ -8,7 +8,7 @@ from gradcli.analyses.findings.diagnosis import Diagnosis, concluded, diagnosed
 from gradcli.analyses.findings.evidence import Tolerant, gathered
 from gradcli.analyses.running import analyse
 from gradcli.analyses.series import at_each_checkpoint
-from gradcli.engine.choices import require_choice
+from gradcli.arguments import require_choice
 from gradcli.engine.engine import Engine
 from gradcli.loading.losses import NotPerSample
 from gradcli.loading.problem import Options, Problem

@@ -13,9 +13,9 @@ from gradcli.engine.engine import Engine
 from gradcli.engine.forms import Dense, spans, step_for
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.pieces import Piece, assembled
-from gradcli.engine.precision import working
 from gradcli.engine.tally import Tallies
 from gradcli.errors import InputError
+from gradcli.precision import working
 
 SCOPES = ("param", "model")
 

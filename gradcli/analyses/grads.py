@@ -12,7 +12,7 @@ from gradcli.analyses.preconditioning import analyse_gradients
 from gradcli.analyses.running import counted, nonfinite_note, require_some
 from gradcli.analyses.saving import Destination, saving
 from gradcli.analyses.sweep import swept
-from gradcli.engine.choices import require_choice
+from gradcli.arguments import require_choice
 from gradcli.engine.engine import Engine
 from gradcli.errors import listing
 from gradcli.loading.problem import Options, Problem

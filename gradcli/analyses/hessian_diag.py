@@ -12,9 +12,9 @@ from gradcli.analyses.running import analyse, counted
 from gradcli.analyses.saving import Destination, TensorFile, saving
 from gradcli.analyses.screening import finite_positions, stop_on_nonfinite
 from gradcli.analyses.sweep import swept
+from gradcli.arguments import require_choice, require_count, require_fraction
 from gradcli.curvature.diagonal import Curvature, Diagonal, empirical_fisher
 from gradcli.curvature.sessions import InputSession, SmoothSession
-from gradcli.engine.choices import require_choice, require_count, require_fraction
 from gradcli.engine.engine import Engine
 from gradcli.errors import listing
 from gradcli.loading.problem import Options, Problem

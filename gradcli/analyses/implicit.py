@@ -1,7 +1,7 @@
 """`implicit`: which backward is enough for an equilibrium model?"""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradcli.analyses.running import analyse, nonfinite_note, require_some
 from gradcli.analyses.sweep import swept
+from gradcli.arguments import listed
 from gradcli.engine.engine import Engine
 from gradcli.engine.equilibria import Equilibria, Solves
 from gradcli.engine.session import Session
@@ -83,10 +84,7 @@ def implicit(
 
 
 def _listed(name: str, value: Any) -> list[Any]:
-    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not values:
-        raise InputError(f"{name}: the list is empty. Give at least one value.")
-    return list(dict.fromkeys(values))
+    return list(dict.fromkeys(listed(name, value)))
 
 
 class _Reference(Session):

@@ -8,7 +8,7 @@ import difflib
 
 import pandas as pd
 
-from gradcli.engine.choices import require_choice, require_count
+from gradcli.arguments import require_choice, require_count
 from gradcli.errors import InputError, listing, suggestion
 from gradcli.result import Result
 

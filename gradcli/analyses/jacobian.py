@@ -15,10 +15,10 @@ from torch import Tensor
 from gradcli.analyses.running import analyse, nonfinite_note, require_some
 from gradcli.analyses.saving import Destination, TensorFile, saving
 from gradcli.analyses.sweep import swept
+from gradcli.arguments import listed, require_choice
 from gradcli.curvature.jacobians import Block, Jacobians
 from gradcli.curvature.singular import rank_threshold, singular_values
 from gradcli.curvature.taps import JacobianSession
-from gradcli.engine.choices import listed, require_choice
 from gradcli.engine.engine import Engine
 from gradcli.engine.memory import require_rows
 from gradcli.engine.session import Session

@@ -16,7 +16,7 @@ from gradcli.analyses.levels import FINE_EDGES, SCHEMES, Magnitudes
 from gradcli.analyses.preconditioning import analyse_gradients
 from gradcli.analyses.running import counted
 from gradcli.analyses.sweep import swept
-from gradcli.engine.choices import listed, require_choice, require_count
+from gradcli.arguments import listed, require_choice, require_count
 from gradcli.engine.engine import Engine
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.moments import Moments

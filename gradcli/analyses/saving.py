@@ -22,10 +22,10 @@ from torch import Tensor
 
 from gradcli import ranks
 from gradcli.engine.behaviour import Restart
-from gradcli.engine.precision import working
 from gradcli.engine.session import Session
 from gradcli.errors import InputError, in_bytes
-from gradcli.files import replacing
+from gradcli.files import replacing, scratch_beside
+from gradcli.precision import working
 
 Destination = str | os.PathLike[str] | None
 
@@ -166,10 +166,11 @@ def saving(
             scratch = stack.enter_context(replacing(path))
         else:  # this may be another machine, without the folder
             path = path if path.parent.is_dir() else Path(tempfile.gettempdir(), path.name)
-            own = tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.")  # noqa: SIM115
-            scratch = Path(stack.enter_context(own).name)
+            scratch = stack.enter_context(scratch_beside(path))
         journal = session.journal if by_sample else None
         written = stack.enter_context(journal.keeping(path)) if journal else scratch
+        if journal:
+            scratch.unlink()  # a kill would leave it behind
         written.touch()
         with written.open("r+b", buffering=0) as file:
             tensors = TensorFile(file, suffix == ".npy", shapes, rows, session.dtype, leading)

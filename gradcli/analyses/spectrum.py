@@ -13,21 +13,21 @@ from gradcli import ranks
 from gradcli.analyses.running import analyse, counted
 from gradcli.analyses.screening import finite_positions, stop_on_nonfinite
 from gradcli.analyses.sweep import swept
+from gradcli.arguments import require_choice, require_count, require_fraction
 from gradcli.curvature import eigen
 from gradcli.curvature.guard import Guard
 from gradcli.curvature.planning import vectorised_passes
 from gradcli.curvature.products import Operator
 from gradcli.curvature.sessions import SmoothSession
 from gradcli.engine.backward import batched
-from gradcli.engine.choices import require_choice, require_count, require_fraction
 from gradcli.engine.engine import Engine
 from gradcli.engine.memory import require_room
-from gradcli.engine.precision import tolerance as rounding
-from gradcli.engine.precision import working
 from gradcli.engine.session import Run
 from gradcli.engine.tally import Totals
 from gradcli.errors import InputError
 from gradcli.loading.problem import Options, Problem
+from gradcli.precision import tolerance as rounding
+from gradcli.precision import working
 from gradcli.result import Result
 
 # Up to this many weights, the whole matrix costs about as many products as an iterative solver.

@@ -23,7 +23,7 @@ from gradcli.analyses.saving import Destination, saving
 from gradcli.analyses.screening import finite_positions
 from gradcli.analyses.sweep import swept
 from gradcli.analyses.trial import Trial
-from gradcli.engine.choices import listed, require_choice, require_count
+from gradcli.arguments import listed, require_choice, require_count
 from gradcli.engine.engine import Engine
 from gradcli.errors import InputError
 from gradcli.layers.rows import Layer

@@ -15,7 +15,7 @@ from gradcli.analyses.preconditioning import analyse_gradients
 from gradcli.analyses.running import counted
 from gradcli.analyses.saving import Destination, saving
 from gradcli.analyses.sweep import swept
-from gradcli.engine.choices import require_choice, require_count
+from gradcli.arguments import require_choice, require_count
 from gradcli.engine.engine import Engine
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.memory import require_rows

@@ -15,10 +15,10 @@ from gradcli.curvature.products import Autograd, Differences
 from gradcli.curvature.terms import Diagonals, Tick, add_into, squares_of
 from gradcli.engine.engine import Engine
 from gradcli.engine.gradients import Gradients
-from gradcli.engine.precision import working
 from gradcli.engine.session import Run
 from gradcli.engine.tally import Tally, Totals
 from gradcli.loading.losses.custom import CustomLoss
+from gradcli.precision import working
 
 # A standard error from fewer independent probes than this gives intervals that are too narrow.
 _STEADY = 40

@@ -14,8 +14,8 @@ from torch import Generator, Tensor
 from gradcli.curvature.structure import Nodes, frontier, is_linear, operation
 from gradcli.engine.backward import pulled_back
 from gradcli.engine.graph import Edge, Node
-from gradcli.engine.precision import tolerance, widened
 from gradcli.engine.rules.registry import saved
+from gradcli.precision import tolerance, widened
 
 Seeds = Iterator[tuple[int, list[Tensor]]]
 """Signs, each with a gradient for every one of a factor's `edges`."""

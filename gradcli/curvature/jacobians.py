@@ -17,11 +17,11 @@ from gradcli.engine.engine import Engine
 from gradcli.engine.forms import spans, step_for
 from gradcli.engine.graph import is_opaque, shape_of, walk
 from gradcli.engine.loop import plain_gradients
-from gradcli.engine.precision import tolerance, widened
 from gradcli.engine.rules.registry import saved
 from gradcli.engine.session import Run
 from gradcli.engine.tally import Tallies
 from gradcli.errors import InputError
+from gradcli.precision import tolerance, widened
 
 _LARGEST = 1 << 29  # elements of one sample's Jacobian
 _AT_ONCE = 1 << 23

@@ -20,9 +20,9 @@ from gradcli.engine.cut import Cut
 from gradcli.engine.engine import Engine
 from gradcli.engine.forms import step_for
 from gradcli.engine.graph import Edge, Graph, walk
-from gradcli.engine.precision import working
 from gradcli.engine.session import Run
 from gradcli.errors import InputError
+from gradcli.precision import working
 
 # In multiplications, of which two processor cores do about 5e10 a second.
 _AFFORDABLE, HOUR = 1.5e12, 2e14

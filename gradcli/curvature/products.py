@@ -10,11 +10,11 @@ from torch import Tensor
 from gradcli.curvature.factors import General
 from gradcli.engine.backward import Place, pulled_back
 from gradcli.engine.loop import flat_real, plain_gradients
-from gradcli.engine.precision import working
 from gradcli.engine.session import Run, Session
 from gradcli.loading.items import is_real, leaves
 from gradcli.loading.losses.base import logits_of, main_tensor
 from gradcli.loading.losses.custom import CustomLoss
+from gradcli.precision import working
 
 Operator = Callable[[Tensor], Tensor]
 """A linear map on the flat, joined coordinates of some parameters."""

@@ -16,8 +16,8 @@ from gradcli.engine.cut import Cut
 from gradcli.engine.forms import Dense, Outer
 from gradcli.engine.graph import Edge, Node, shape_of
 from gradcli.engine.ownership import Regular
-from gradcli.engine.precision import widened
 from gradcli.engine.rules.registry import saved
+from gradcli.precision import widened
 
 
 class SingleRows:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from gradcli.curvature.sessions import SmoothSession, with_inputs
-from gradcli.engine.precision import widened
 from gradcli.errors import InputError, suggestion
 from gradcli.loading.items import is_real, mapped
 from gradcli.loading.losses.base import Loss, main_tensor, scores_of
 from gradcli.loading.problem import Problem, Settings
 from gradcli.loading.samples import Batch
+from gradcli.precision import widened
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from gradcli.engine.forms import Indexed
 from gradcli.engine.graph import Edge, shape_of
 from gradcli.engine.loop import plain_gradients
 from gradcli.engine.pieces import Piece
-from gradcli.engine.precision import widened
 from gradcli.engine.spreads import summed_squares
+from gradcli.precision import widened
 
 Diagonals = dict[str, Tensor]
 """Flat, by parameter. One that is absent is zero."""

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from gradcli.engine.loop import plain_gradients
-from gradcli.engine.precision import tolerance
 from gradcli.engine.session import Run, Session
 from gradcli.errors import Recoverable
+from gradcli.precision import tolerance
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradcli.engine.backward import pulled_back
+from gradcli.engine.backward import Place, pulled_back
 from gradcli.engine.batches import Batches
 from gradcli.engine.behaviour import Restart
 from gradcli.engine.cut import Contribution, Cut, Outputs, Path, contributions, gathered
@@ -262,7 +262,7 @@ class _SiteBackward:
     def __call__(self, edges: Sequence[Edge], weights: Tensor | None) -> Sequence[Any]:
         if weights is None:
             return pulled_back([self.losses.sum()], None, edges)
-        places = [*edges, *self.parameters.values()]
+        places: list[Place] = [*edges, *self.parameters.values()]
         grads = pulled_back([(self.losses * weights).sum()], None, places)
         if self.parameters:
             named = zip(self.parameters, grads[len(edges) :])

@@ -1,46 +1,18 @@
 """Turning a run's settings into a device, a dtype, parameters and samples."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradcli.arguments import require_choice, require_count
 from gradcli.engine.memory import parsed_size
-from gradcli.errors import InputError, listing, suggestion
+from gradcli.errors import InputError, listing
 from gradcli.loading.problem import Settings
 
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
-
-
-def require_count(name: str, value: object, least: int = 1) -> None:
-    """Refuse a `value` that is not a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name}: got {value!r}. Give a whole number of at least {least}.")
-
-
-def require_fraction(name: str, value: object) -> None:
-    """Refuse a `value` that is not a number between 0 and 1."""
-    if not isinstance(value, Real) or not 0 < float(value) < 1:
-        raise InputError(f"{name}: got {value!r}. Give a number between 0 and 1, such as 0.01.")
-
-
-def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    """Refuse a `value` that is not among `choices`."""
-    if value not in choices:
-        raise InputError(f"{name}: {value!r} is not known. {suggestion(str(value), choices)}")
-
-
-def listed(name: str, given: Any) -> list[Any]:
-    """One value, or several, as a list that is not empty."""
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    values = list(given) if several else [given]
-    if not values:
-        raise InputError(f"{name}: the list is empty. Give at least one value.")
-    return values
 
 
 def validate(settings: Settings) -> None:

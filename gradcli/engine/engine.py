@@ -17,11 +17,11 @@ from gradcli.engine.graph import is_opaque, walk
 from gradcli.engine.loop import plain_gradients
 from gradcli.engine.memory import uncounted
 from gradcli.engine.passes import Passes
-from gradcli.engine.precision import working
 from gradcli.engine.preconditioner import Preconditioner, unwrap
 from gradcli.engine.session import Run, Session
 from gradcli.engine.tally import Tallies, Tally
 from gradcli.layers.adjoint import is_adjoint
+from gradcli.precision import working
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._pytree import tree_map_only
 
-from gradcli.engine.choices import require_choice
+from gradcli.arguments import require_choice
 from gradcli.engine.rewrites import Plain
 from gradcli.engine.standin import StandIn
 from gradcli.engine.tally import Tally

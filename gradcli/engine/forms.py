@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gradcli.engine.precision import squared_norms
+from gradcli.precision import squared_norms
 
 Picks = Sequence[int]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from gradcli.engine.forms import Form, Picks, lazily_dense, step_for
 from gradcli.engine.graph import Site, Use, shape_of
 from gradcli.engine.ownership import Owners
-from gradcli.engine.precision import widened
+from gradcli.precision import widened
 
 
 def generic(site: Site, use: Use, outputs: Mapping[int, tuple[Tensor, Owners]]) -> Form:

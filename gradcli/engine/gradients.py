@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradcli.engine.forms import Dense, Form, Picks, pick, spans, step_for
 from gradcli.engine.pieces import Piece, assembled
-from gradcli.engine.precision import squared_norms
+from gradcli.precision import squared_norms
 
 # Below this share of its terms, a squared norm from float32 has fewer than five good digits.
 _CANCELLED = 3e-3

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from gradcli.engine.forms import Picks
 from gradcli.engine.graph import is_opaque, kind, walk
-from gradcli.engine.precision import widened
 from gradcli.engine.session import Run, Session
+from gradcli.precision import widened
 
 
 def plain_gradients(

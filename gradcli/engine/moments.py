@@ -11,9 +11,9 @@ from torch import Tensor
 from gradcli import ranks
 from gradcli.engine.forms import Dense, Indexed, Outer, step_for
 from gradcli.engine.pieces import Piece
-from gradcli.engine.precision import working
 from gradcli.engine.spreads import Spread, spread_of
 from gradcli.engine.tally import Tally
+from gradcli.precision import working
 
 # Small forms wait until they have this many samples, as each merge is a pass over the totals.
 _WAITING = 1024

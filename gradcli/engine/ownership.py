@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradcli.engine.precision import tolerance, widened
+from gradcli.precision import tolerance, widened
 
 Backward = Callable[[Tensor], Sequence[Tensor]]
 

@@ -14,7 +14,7 @@ import numpy as np
 from gradcli import ranks
 from gradcli.digests import digest
 from gradcli.engine.session import Session
-from gradcli.engine.tally import Tallies, clear_sums, held_by, merge, restore
+from gradcli.engine.tally import State, Tallies, clear_sums, held_by, merge, restore
 
 
 class Passes:
@@ -51,8 +51,8 @@ class Passes:
             for number in range(len(units)):
                 work(number)
             return
-        journal, key = self._session.journal, None
-        if journal is not None:
+        key: tuple[Any, ...] = ()
+        if self._session.journal is not None:
             key = (stage, digest(units), digest(np.array(list(map(len, units)))), digest(given))
             self._repeats[key] += 1
             key = (*key, self._repeats[key])
@@ -80,8 +80,8 @@ class Passes:
         ends = np.cumsum([0, *(len(units[number]) for number in own)]).tolist()
         total, finished = sum(map(len, units)), 0
         if journal is not None and (saved := journal.load(key)) is not None:
-            finished, state = saved
-            restore(tallies, state)
+            finished, held = saved
+            restore(tallies, held)
         done = ends[finished]
 
         def report(samples: int) -> None:
@@ -89,6 +89,9 @@ class Passes:
             done = min(done + samples, ends[min(finished + 1, len(own))])
             if progress is not None:
                 progress(stage, total * done // max(1, ends[-1]), total)
+
+        def state() -> tuple[int, State]:
+            return finished, held_by(tallies)
 
         self._report, since = report, time.monotonic()
         report(0)
@@ -100,7 +103,7 @@ class Passes:
             finished += 1
             if journal is not None and journal.offer(
                 key,
-                lambda count=finished: (count, held_by(tallies)),  # type: ignore[misc]
+                state,
                 time.monotonic() - since,
                 last=finished == len(own),
             ):

@@ -13,9 +13,9 @@ from gradcli.engine.backward import batched, pulled_back
 from gradcli.engine.forms import Dense, Form, Outer, Picks, lazily_dense, step_for
 from gradcli.engine.graph import Edge, Graph, Node, kind, shape_of
 from gradcli.engine.pieces import Piece, assembled, combined
-from gradcli.engine.precision import widened
 from gradcli.engine.rules.lookups import LOOKUPS, looked_up
 from gradcli.engine.rules.registry import saved
+from gradcli.precision import widened
 
 # With as many elements after as before, these keep the elements in their row-major order.
 _RESHAPES = (

@@ -22,7 +22,6 @@ from gradcli.engine.graph import recorded_bytes
 from gradcli.engine.heap import kept_heap, settled_objects
 from gradcli.engine.journal import samples_digest
 from gradcli.engine.memory import is_out_of_memory
-from gradcli.engine.precision import working
 from gradcli.engine.reading import Reader
 from gradcli.engine.rewrites import Plain
 from gradcli.engine.watch import Watch
@@ -33,6 +32,7 @@ from gradcli.loading.losses import NotPerSample
 from gradcli.loading.losses.base import main_tensor
 from gradcli.loading.problem import Problem, Settings
 from gradcli.loading.samples import Batch
+from gradcli.precision import working
 
 
 @dataclass(frozen=True)

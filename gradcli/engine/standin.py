@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcli.engine.precision import widened
 from gradcli.engine.tally import Tally
 from gradcli.errors import InputError
 from gradcli.layers.equilibrium import Equilibrium, rewinder
 from gradcli.layers.fixed_point import zeros_like_first
 from gradcli.layers.updates import over, row_norms
+from gradcli.precision import widened
 
 State = Tensor | Sequence[Tensor]
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from gradcli.engine.forms import Form, Lazy, Outer, Tied
 from gradcli.engine.loop import each_sample, plain_gradients
 from gradcli.engine.pieces import Piece
-from gradcli.engine.precision import squared_norms, tolerance, widened
 from gradcli.engine.session import Run, Session
+from gradcli.precision import squared_norms, tolerance, widened
 
 Weighted = tuple[Tensor, dict[str, Tensor]]
 """Weights wᵢ, and autograd's flat gradient of Σ wᵢℓᵢ for each parameter that it reaches."""

@@ -16,8 +16,8 @@ from torch.autograd import _get_sequence_nr as nodes_made
 
 from gradcli.engine.channels import ChannelsLast
 from gradcli.engine.graph import Node
-from gradcli.engine.precision import coarser
 from gradcli.engine.rewrites import FOR_SPEED, NEEDED, Plain
+from gradcli.precision import coarser
 
 # These hand a tensor's values to Python.
 _HOST_READS = {"item", "__bool__", "__int__", "__float__", "__index__", "__contains__", "equal"}

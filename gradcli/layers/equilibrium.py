@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradcli.engine.choices import require_choice, require_count
-from gradcli.engine.precision import widened
+from gradcli.arguments import require_choice, require_count
 from gradcli.errors import InputError
 from gradcli.layers.adjoint import attached
 from gradcli.layers.linearised import Linearised
 from gradcli.layers.solvers import Solution, Solver
 from gradcli.layers.updates import UPDATES, row_norms
+from gradcli.precision import widened
 
 Step = Callable[[Tensor], Tensor]
 SOLVERS = tuple(UPDATES)

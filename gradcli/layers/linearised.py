@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gradcli.engine.precision import widened
 from gradcli.layers.solvers import Solution, Solver
 from gradcli.layers.updates import combination, coordinates, over, row_norms
+from gradcli.precision import widened
 
 _POWER_STEPS, _KRYLOV = 100, 24
 

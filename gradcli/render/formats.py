@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -28,8 +27,6 @@ def check_suffix(path: Path) -> None:
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"--out {path}: unknown file type. End the name in {', '.join(SUFFIXES)}.")
-    if suffix == ".parquet" and find_spec("pyarrow") is None:
-        raise InputError(f"--out {path}: Parquet needs pyarrow. Run: pip install pyarrow")
 
 
 def write_file(table: "pd.DataFrame", path: Path) -> None:

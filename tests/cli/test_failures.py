@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 
 import pytest
@@ -45,13 +44,11 @@ def test_a_bad_option_is_named(cli, line):
     [
         ("--out table.txt", ".csv"),
         ("--out absent/table.csv", "folder"),
-        ("--out table.parquet", "pip install"),
         ("--out table.csv --format json", "--format"),
     ],
 )
 def test_a_bad_out_is_refused_before_loading(cli, monkeypatch, line, mention):
     monkeypatch.setattr(gradcli, "load", None)
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert_refused(cli("grads", *line.split()), mention)
 
 

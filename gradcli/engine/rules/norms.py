@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from gradcli.engine.forms import Dense, Form, step_for
-from gradcli.engine.precision import widened
 from gradcli.engine.rules.elementwise import summed
 from gradcli.engine.rules.registry import Call, rule
+from gradcli.precision import widened
 
 
 def _standardized(inputs: Tensor, mean: Tensor, inverse_deviation: Tensor) -> Tensor:

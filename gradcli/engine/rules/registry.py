@@ -9,7 +9,7 @@ from torch import Tensor
 from gradcli.engine.forms import Form
 from gradcli.engine.graph import Node
 from gradcli.engine.ownership import Owners
-from gradcli.engine.precision import widened
+from gradcli.precision import widened
 
 
 def saved(node: Node, name: str) -> Any:
