@@ -96,7 +96,11 @@ class Batches(Tally):
             suspects = suspects | {int(np.argmin(self._session.extents(run.group)))}
             self._padding_checked = True
         self._calls.update(call for call in run.watch.trace if isinstance(call, str))
-        return examined(self._session, run, sorted(suspects))
+        behaviour = examined(self._session, run, sorted(suspects))
+        if behaviour != Behaviour() and run.watch.converted:
+            self._session.converts = False  # which may be all that made the samples differ
+            raise Restart(None, self.most)
+        return behaviour
 
     def examine(self, run: Run) -> None:
         """Repeat the forward check on a later batch, and start again if it fails."""

@@ -84,6 +84,7 @@ class Session:
         shapes: Their shapes; a complex parameter counts as pairs of real numbers.
         positions: The samples under study.
         equilibria: The model's equilibrium layers, if it has any.
+        converts: Whether watched passes keep images channels-last.
     """
 
     equilibria: Equilibria
@@ -101,7 +102,7 @@ class Session:
         self._implicit = problem.implicit
         self._per_sample, self._copies = per_sample, not problem.disposable
         self._labels_checked = self._pins = False
-        self._converts = self.device.type == "cpu"
+        self.converts = self.device.type == "cpu"
         self._state: list[Tensor] = []
         self._buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
         self._versions: list[int] = []
@@ -140,7 +141,7 @@ class Session:
                 for module in self.model.modules()
                 for name, buffer in module.named_buffers(recurse=False)
             ]
-            self._converts &= not self.equilibria.layers  # whose solvers run unwatched
+            self.converts &= not self.equilibria.layers  # whose solvers run unwatched
             self._versions = [-1] * len(self._buffers)
             self._pins = self.device.type == "cuda"  # only now, since pinned memory is never freed
             yield
@@ -192,21 +193,21 @@ class Session:
 
     def _channels_last(self, group: Group, variation: int) -> Run | None:
         """The pass in the faster layout, until once that has been of no use."""
-        if not self._converts:
+        if not self.converts:
             return None
-        channels, self._converts = ChannelsLast(), False
+        channels, self.converts = ChannelsLast(), False
         try:
             run = self._forward(group, True, variation, channels)
         except Exception as error:
             if channels.produced and not is_out_of_memory(error):
                 return None
-            self._converts = True
+            self.converts = True
             raise
         if not channels.produced:
             return run
         hidden = run.watch.unseen or any(map(is_channels_last, leaves(run.output)))
-        self._converts = channels.holds() and not hidden
-        return run if self._converts else None
+        self.converts = channels.holds() and not hidden
+        return run if self.converts else None
 
     def _forward(
         self, group: Group, watched: bool, variation: int, channels: ChannelsLast | None

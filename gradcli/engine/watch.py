@@ -82,6 +82,11 @@ class Watch(Plain):
         """Whether the model hung a hook on a gradient."""
         return "register_hook" in self.trace
 
+    @property
+    def converted(self) -> bool:
+        """Whether any images were kept channels-last."""
+        return self._channels is not None and self._channels.produced > 0
+
     def __exit__(self, *exception: Any) -> None:
         self._note_unseen_nodes()
         self._fixed.clear()

@@ -97,7 +97,7 @@ QUANTITIES = {
         tallies.Variance,
         references.variance,
         5 * _SUMMARIES,
-        _EVERY | {"mlp": 16384, "tanh_mlp": 49152, "gpt2_short": 24},
+        _EVERY | {"mlp": 16384, "tanh_mlp": 49152, "gpt2_short": 96, "gpt2_long": 24},
     ),
     "save": Quantity(
         _save,
@@ -105,15 +105,15 @@ QUANTITIES = {
         tallies.Saved,
         references.gradients,
         _ENTRIES,
-        {"tanh_mlp": 1024, "cnn": 192, "vit": 64},
+        {"tanh_mlp": 1024, "cnn": 192, "vit": 192},
     ),
     "ggn": _curvature(
         "ggn",
         references.ggn,
-        {"mlp": 4096, "tanh_mlp": 16384, "cnn": 128, "depthwise": 32, "vit": 16},
+        {"mlp": 4096, "tanh_mlp": 16384, "cnn": 256, "depthwise": 128, "vit": 64},
     ),
     "hessian": _curvature(
-        "hessian", references.hessian, {"mlp": 4096, "tanh_mlp": 12288, "cnn": 128}
+        "hessian", references.hessian, {"mlp": 4096, "tanh_mlp": 12288, "cnn": 256}
     ),
     "jacobian": Quantity(
         _jacobian,
@@ -121,6 +121,6 @@ QUANTITIES = {
         tallies.Jacobians,
         references.jacobian,
         _SUMMARIES,
-        {"mlp": 4096, "tanh_mlp": 12288, "cnn": 256, "resnet18": 16, "vit": 32, "lstm": 64},
+        {"mlp": 4096, "tanh_mlp": 12288, "cnn": 256, "resnet18": 32, "vit": 128, "lstm": 256},
     ),
 }
