@@ -4,6 +4,13 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
+_OF_LAYERS = ("dead_units", "vanishing", "exploding")
+
+
+def place_of(check: str, where: str) -> str:
+    """A finding's `where` for reading, since a layer's name alone can be as bare as `0`."""
+    return f"layer{'s' * (', ' in where)} {where}" if check in _OF_LAYERS else where
+
 
 @dataclass
 class Result:

@@ -6,9 +6,11 @@ from rich.text import Text
 
 from gradcli.render.cells import cells
 from gradcli.render.console import PlainConsole
+from gradcli.result import place_of
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "hint": "bold cyan"}
 _HEADING = ("severity", "check", "where", "advice")
+_COUNTS = ("nonfinite", "unreached")
 
 
 def print_findings(table: pd.DataFrame, console: PlainConsole) -> None:
@@ -17,8 +19,10 @@ def print_findings(table: pd.DataFrame, console: PlainConsole) -> None:
     for row in range(len(table)):
         finding = {str(name): cells(column.iloc[[row]])[0] for name, column in table.items()}
         severity, check, where, advice = (finding.pop(name) for name in _HEADING)
+        if check in _COUNTS:
+            finding["value"] = f"{table['value'].iloc[row]:,.0f}"
         console.print(Text.assemble((severity, _STYLES[severity]), ": ", (check, "bold")))
-        facts = {"where": where} | finding
+        facts = {"where": place_of(check, where)} | finding
         for name, value in facts.items():
             if value:
                 console.print(_indented(Text.assemble((f"{name}: ", "dim"), value)))

@@ -24,3 +24,18 @@ def test_findings_name_ids_and_columns_and_set_the_exit_code(cli, project):
     failed = cli("doctor", "data.id=key", "--fail-on", "error")
     assert failed.code == 3 and "input_scale" in failed.out
     assert cli("doctor", "--fail-on", "hint").code == 2
+
+
+def test_a_numbered_layer_is_called_a_layer_except_in_the_csv(cli, project):
+    Path("model.py").write_text(
+        "from torch import nn\n\ndef Net():\n"
+        "    net = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2))\n"
+        "    net[0].bias.data.fill_(-99)\n"
+        "    net.spare = nn.Parameter(net[2].bias.detach().clone())\n"
+        "    return net\n"
+    )
+    assert cli("doctor").rows[0]["where"] == "0"
+    shown = [line.strip() for line in cli("report", "--format", "table").out.splitlines()]
+    assert "where: layer 0" in shown and "value: 2" in shown
+    assert any(line.endswith("Start with dead_units: layer 0.") for line in shown)
+    assert "</b> · layer 0" in Path("report/index.html").read_text()

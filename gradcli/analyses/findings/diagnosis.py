@@ -20,7 +20,7 @@ from gradcli.analyses.sweep import joined
 from gradcli.engine.engine import Engine
 from gradcli.engine.session import Group
 from gradcli.loading.samples import Samples
-from gradcli.result import Result
+from gradcli.result import Result, place_of
 
 _PROBE = 4
 
@@ -110,4 +110,6 @@ def _verdict(table: pd.DataFrame) -> str:
         return f"A clean bill of health: no errors or warnings{hints}."
     found = ", ".join(counted(counts[name], name) for name in SEVERITIES if counts[name])
     first = table.iloc[0]
-    return f"Found {found}. Start with {first['check']}: {first['where']}."
+    return (
+        f"Found {found}. Start with {first['check']}: {place_of(first['check'], first['where'])}."
+    )

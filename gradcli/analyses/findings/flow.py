@@ -128,7 +128,7 @@ def vanishing(
     if not ratio < _FAINT:
         return [], False
     advice = (
-        f"Its gradient RMS is {ratio:.2g} of that in the last layer, {last}. "
+        f"Its gradient RMS is {ratio:.2g} of that in layer {last}, the last. "
         f"{'' if ratio < _VANISHED else 'This may still train. If it does not: '}"
         "Replace sigmoid or tanh with ReLU or GELU, use Kaiming initialisation, or add "
         "normalisation or residual connections."

@@ -16,7 +16,7 @@ from gradcli.render.figures import Panel, drawn, last_checkpoint, panels_of
 from gradcli.render.figures.scales import short
 from gradcli.render.report.folder import TABLES
 from gradcli.render.report.gallery import card, data_address
-from gradcli.result import Result
+from gradcli.result import Result, place_of
 
 FINDING_COLUMNS = ["severity", "check", "where", "value", "advice"]
 
@@ -95,6 +95,7 @@ def page(
         record_text=record,
         address=lambda panel: data_address(drawn([panel], "svg"), "image/svg+xml"),
         grouped=by_reason,
+        place_of=place_of,
     )
 
 
