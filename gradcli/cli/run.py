@@ -9,6 +9,7 @@ from typing import Any
 import gradcli
 from gradcli import ranks
 from gradcli.cli.failures import exit_on_failure, users_traceback
+from gradcli.cli.interrupts import stop_if_interrupted
 from gradcli.cli.options import Shared
 from gradcli.cli.outputs import check_outputs, files_of, write_table, writing
 from gradcli.cli.resuming import journalled
@@ -52,6 +53,7 @@ def run(
 
         with progress_bar(stderr) as progress:
             problem = gradcli.load(recipe, progress=progress, **shared.settings())
+            stop_if_interrupted()
             problem.disposable = True
             if out:
                 name = command.__name__
@@ -59,6 +61,7 @@ def run(
                     journalled(problem, name, arguments, inputs, out, shared.resume)
                 )
             result = command(problem, **arguments)
+            stop_if_interrupted()
         if ranks.leads():
             if shared.out:
                 record = record_text(problem, result.analysis, arguments)

@@ -68,3 +68,11 @@ def test_a_terminal_gets_progress_and_a_table():
     assert process.returncode == 0
     assert b"1,797/1,797" in output
     assert re.search(rb"fc1\.weight +4,096 ", output)
+
+
+def test_an_interrupt_that_is_swallowed_still_stops_the_run(project):
+    with open("model.py", "a") as model:
+        model.write("import signal\ntry: signal.raise_signal(signal.SIGTERM)\nexcept: pass\n")
+    done = subprocess.run([*GRADCLI, "grads", "--out", "rows.csv"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "Interrupted.\n")
+    assert not (project / "rows.csv").exists()
