@@ -22,12 +22,15 @@ from gradcli.curvature.taps import JacobianSession
 from gradcli.engine.engine import Engine
 from gradcli.engine.graph import Graph, walk
 from gradcli.engine.session import Run, Session
+from gradcli.layers.adjoint import is_adjoint
 from gradcli.loading.losses.base import main_tensor
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 
-# For each analysis: about half a minute on two processor cores.
-BUDGET = 1.5e12
+# For each analysis: 10 to 20 seconds on two processor cores.
+BUDGET = 5e11
+# The graph holds one step of an equilibrium. A solve takes many, and some algebra for each sample.
+_SOLVER_STEPS, _SOLVER_COST = 50, 5e6
 _FEWEST_SAMPLES = 4
 _PROBES, _OUTPUTS = 4, 10
 _ENOUGH_PROBES = 200
@@ -72,8 +75,13 @@ def _planned(
     return narrowing
 
 
+def _solves(run: Run) -> bool:
+    return any(map(is_adjoint, walk(run.losses.grad_fn)))
+
+
 def _pass_cost(run: Run) -> float:
-    return work(walk(run.losses.grad_fn)) / len(run.group)
+    cost = work(walk(run.losses.grad_fn)) / len(run.group)
+    return cost * _SOLVER_STEPS + _SOLVER_COST if _solves(run) else cost
 
 
 def _samples_within(session: Session, each: float) -> int:
@@ -95,10 +103,13 @@ def _hessian_plan(engine: Engine, run: Run) -> _Narrowing:
     once = _pass_cost(run) * 3 * outputs * (outputs <= 32)
     count = _samples_within(session, once + _PROBES * probe)
     if count < len(session.positions):
-        return {"limit": count, "probes": _PROBES}
+        # `auto` would spend a budget of its own on exact entries, however few the samples.
+        return {"limit": count, "probes": _PROBES, "method": "estimate"}
     left = BUDGET * speed(session.device) / count - once
     probes = max(_PROBES, int(left / probe)) if probe else _ENOUGH_PROBES
-    return {"probes": probes} if probes < _ENOUGH_PROBES else {}
+    if probes >= _ENOUGH_PROBES:
+        return {}
+    return {"probes": probes, "method": "estimate"} if _solves(run) else {"probes": probes}
 
 
 def _jacobian_plan(engine: Engine, run: Run) -> _Narrowing:
@@ -136,6 +147,8 @@ def _stated(result: Result, command: str, narrowing: _Narrowing) -> Result:
             count = counted(len(values) if name == "outputs" else values[0], noun)
             parts.append(f"at most {count}" if name == "probes" else f"{count} chosen by the seed")
             words.append(f"--{name}={','.join(map(str, values))}")
+    if "method" in narrowing:
+        words.append(f"--method {narrowing['method']}")
     if parts:
         result.notes.append(
             f"To bound its cost, this uses {' and '.join(parts)}, as in: gradcli {' '.join(words)}"

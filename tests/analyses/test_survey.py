@@ -10,6 +10,7 @@ from torch import nn
 import gradcli
 from gradcli.analyses import affordable
 from gradcli.analyses.survey import survey
+from gradcli.layers.fixed_point import FixedPoint
 from tests.analyses.test_doctor import mlp, points
 from tests.models import Net
 
@@ -111,7 +112,22 @@ def test_costly_analyses_state_the_part_that_they_use(monkeypatch):
         given = dict(word[2:].split("=") for word in words if "=" in word)
         stated = {option: list(map(int, text.split(","))) for option, text in given.items()}
         stated = {option: v if option == "outputs" else v[0] for option, v in stated.items()}
+        if key == "hessian-diag":
+            assert words[-2] == "--method"
+            stated["method"] = words[-1]
         assert stated["limit"] < 50 and f"{stated['limit']} of 50 samples" in result.setup
         expected = getattr(gradcli, name)(problem, **own, **stated)
         pd.testing.assert_frame_equal(result.table, expected.table)
     assert len(stated["outputs"]) == 10
+
+
+def test_an_equilibriums_solves_count_towards_the_budget(monkeypatch):
+    monkeypatch.setattr(affordable, "BUDGET", 1e9)
+    data = [(x, 0) for x in torch.randn(40, 3)]
+
+    def setup(middle):
+        problem = gradcli.Problem(nn.Sequential(nn.Linear(3, 3), middle), data, "cross_entropy")
+        return affordable.affordable_hessian(problem, {}).setup
+
+    assert " of 40 samples" not in setup(nn.Tanh())
+    assert " of 40 samples" in setup(FixedPoint(lambda z, x: (z / 2 + x).tanh()))
