@@ -89,12 +89,6 @@ def target_of(batch: Batch, loss: str) -> Tensor:
     return target
 
 
-def upcast(value: Any) -> Any:
-    """A half-precision tensor in float32; anything else as it is."""
-    half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
-    return value.float() if half else value
-
-
 def misfit(loss: str, scores: Tensor, target: Tensor, remedy: str) -> InputError:
     """The error for an output and a target whose shapes do not go together."""
     return InputError(

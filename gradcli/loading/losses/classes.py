@@ -7,16 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradcli.errors import InputError
-from gradcli.loading.losses.base import (
-    Loss,
-    logits_of,
-    misfit,
-    scores_of,
-    target_of,
-    unit_free,
-    upcast,
-)
+from gradcli.loading.losses.base import Loss, logits_of, misfit, scores_of, target_of, unit_free
 from gradcli.loading.samples import Batch
+from gradcli.precision import widened
 
 
 @dataclass
@@ -39,7 +32,7 @@ class ClassLoss(Loss):
 
     def per_sample(self, output: Any, batch: Batch) -> Tensor:
         scores, target = self._aligned(output, batch)
-        scores, classes = upcast(scores), scores.shape[1]
+        scores, classes = widened(scores), scores.shape[1]
         weight = None if self.weight is None else self.weight.to(scores)
         if weight is not None and weight.shape != (classes,):
             raise InputError(

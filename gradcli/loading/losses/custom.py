@@ -12,15 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from gradcli.errors import InputError
 from gradcli.loading.items import is_real, leaves, mapped
-from gradcli.loading.losses.base import (
-    Loss,
-    NotPerSample,
-    logits_of,
-    main_tensor,
-    unit_free,
-    upcast,
-)
+from gradcli.loading.losses.base import Loss, NotPerSample, logits_of, main_tensor, unit_free
 from gradcli.loading.samples import Batch
+from gradcli.precision import widened
 
 Call = Callable[[Any, Any], Tensor]
 
@@ -62,17 +56,19 @@ class CustomLoss(Loss):
         scores = _score_rows(output, batch)
         if scores is None:
             return {}
-        columns = {"target": upcast(batch.target.detach().flatten())}
+        columns = {"target": widened(batch.target.detach().flatten())}
         if self.class_count(output, batch):
             columns["prediction"] = scores.argmax(1)
         elif scores.shape[1] == 1:
-            columns["prediction"] = upcast(scores.flatten())
+            columns["prediction"] = widened(scores.flatten())
         return columns
 
     def _values(self, output: Any, batch: Batch) -> tuple[Tensor, bool]:
         """The per-sample losses and True, or else the batch's scalar and False."""
         size = batch.size
-        output, target = mapped(upcast, (logits_of(output), batch.target))
+        output, target = mapped(
+            lambda part: widened(part) if is_real(part) else part, (logits_of(output), batch.target)
+        )
         call = self._bound(output)
         output, target = _matched(call, output, target, size)
         value = call(output, target)
@@ -118,7 +114,7 @@ class CustomLoss(Loss):
                     f"loss {self.name}: it returned {found}. "
                     "Return a floating-point tensor that can be differentiated."
                 )
-            return upcast(value)
+            return widened(value)
 
         return call
 

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradcli.errors import InputError
-from gradcli.loading.losses.base import Loss, misfit, scores_of, target_of, unit_free, upcast
+from gradcli.loading.losses.base import Loss, misfit, scores_of, target_of, unit_free
 from gradcli.loading.samples import Batch
+from gradcli.precision import widened
 
 _THRESHOLDS: dict[Callable[..., Tensor], float] = {
     F.binary_cross_entropy_with_logits: 0.0,
@@ -28,7 +29,7 @@ class ElementwiseLoss(Loss):
 
     def per_sample(self, output: Any, batch: Batch) -> Tensor:
         scores, target = self._aligned(output, batch)
-        scores = upcast(scores)
+        scores = widened(scores)
         target = target.to(scores.dtype)
         if self.function in _THRESHOLDS:
             wrong = (target < 0) | (target > 1)
@@ -52,10 +53,10 @@ class ElementwiseLoss(Loss):
         scores, target = self._aligned(output, batch)
         if scores.numel() != batch.size:
             return {}
-        prediction = upcast(scores.detach().flatten())
+        prediction = widened(scores.detach().flatten())
         if self.function in _THRESHOLDS:
             prediction = (prediction > _THRESHOLDS[self.function]).long()
-        target = upcast(target.detach().flatten())
+        target = widened(target.detach().flatten())
         return {
             "target": target if target.is_floating_point() else target.long(),
             "prediction": prediction,
