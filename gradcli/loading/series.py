@@ -28,7 +28,7 @@ def find_checkpoints(checkpoints: Checkpoints) -> dict[str, Path]:
     root = os.path.commonpath([path.parent for path in paths])
     return {
         os.fsencode(path.relative_to(root).as_posix()).decode(errors="backslashreplace"): path
-        for path in sorted(paths, key=_natural)
+        for path in sorted(paths, key=lambda path: (list(map(natural, path.parts)), path))
     }
 
 
@@ -55,6 +55,6 @@ def _matches(pattern: str) -> list[Path]:
     return [Path(os.path.abspath(name)) for name in names]
 
 
-def _natural(path: Path) -> tuple[list[list[str | int]], Path]:
-    parts = (re.split(r"([0-9]+)", part.casefold()) for part in path.parts)
-    return [[int(run) if i % 2 else run for i, run in enumerate(runs)] for runs in parts], path
+def natural(name: str) -> list[str | int]:
+    """A sort key without case and with digits as numbers, which is also timm's for its folders."""
+    return [int(run) if i % 2 else run for i, run in enumerate(re.split(r"(\d+)", name.lower()))]

@@ -30,3 +30,8 @@ def read_text(path: Path, encoding: str, remedy: str, most: int = -1) -> str:
             f"{encoding}. {remedy}"
         )
     return text.removeprefix("\ufeff")
+
+
+def excerpt(text: str, most: int) -> str:
+    """`text` cut to `most` characters, to quote it back to the user."""
+    return text if len(text) <= most else f"{text[: most - 3]}..."

@@ -14,9 +14,10 @@ import yaml
 
 from gradcli.errors import InputError
 from gradcli.recipe import limits
-from gradcli.recipe.decoding import read_text
+from gradcli.recipe.decoding import excerpt, read_text
 from gradcli.recipe.schema import SHORTHANDS, TEXT_KEYS
 
+_QUOTED = 200
 Key = tuple[Any, ...]
 
 _PLAIN = "?"
@@ -88,10 +89,10 @@ class Document:
     def override(self, assignment: str) -> None:
         """Apply `KEY=VALUE`. A value is one scalar unless it opens with a bracket or a quote."""
         name, equals, text = assignment.partition("=")
-        limits.check_length(assignment, f"override {_brief(assignment)}")
+        limits.check_length(assignment, f"override {excerpt(assignment, _QUOTED)}")
         if not equals:
             raise InputError(
-                f"{_brief(assignment)}: an override is KEY=VALUE, such as data.limit=256."
+                f"{excerpt(assignment, _QUOTED)}: an override is KEY=VALUE, such as data.limit=256."
             )
         key, origin = self._clear(name, assignment)
         if text.startswith(("[", "{", '"', "'")):
@@ -106,7 +107,7 @@ class Document:
 
     def _clear(self, name: str, written: str) -> tuple[Key, Origin]:
         key = tuple(name.strip().split("."))
-        written = _brief(written)
+        written = excerpt(written, _QUOTED)
         limits.check_depth(len(key), f"override {written}")
         if not all(key):
             raise InputError(f"{written}: a key is names joined by dots, such as data.limit.")
@@ -200,10 +201,6 @@ class _Builder:
                 self._origins[(*key, name)] = here
                 own[name] = self.build(value_node, (*key, name), within)
         return merged | own
-
-
-def _brief(text: str) -> str:
-    return text if len(text) <= 200 else f"{text[:197]}..."
 
 
 def _scalar(text: str, key: Key, place: str) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from gradcli.errors import InputError, listing, suggestion
+from gradcli.loading.series import natural
 from gradcli.loading.sources.request import Request
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,3})?")
@@ -85,10 +86,10 @@ class Labels:
             return {label: numbers[name] or 0 for label, name in self._written.items()}
         else:
             origin, classes, self._guessed = "sorted order", sorted(names), True
-            if folders and classes != sorted(classes, key=_natural):
+            if folders and classes != sorted(classes, key=natural):
                 raise InputError(
                     f"{self._path}: torchvision orders these folders {listing(classes)}, and timm "
-                    f"{listing(sorted(classes, key=_natural))}. {_ORDER}"
+                    f"{listing(sorted(classes, key=natural))}. {_ORDER}"
                 )
         pairs = list(
             classes.items() if isinstance(classes, Mapping) else zip(classes, range(len(classes)))
@@ -146,8 +147,3 @@ def clean(label: str) -> str:
 def _loose(name: str) -> int | str:
     number = whole_number(name)
     return name.casefold().replace("_", " ") if number is None else number
-
-
-def _natural(name: str) -> list[Any]:
-    """The order of timm's image folders: without case, and digits as numbers."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name.lower()))]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradcli.errors import InputError, listing, suggestion
+from gradcli.recipe.decoding import excerpt
 
 Chunk = tuple[Sequence[int], Sequence[Sequence[Any]]]
 """Some consecutive rows: their line numbers, and their cells column by column."""
@@ -169,5 +170,4 @@ def as_text(cell: Any) -> str:
 
 
 def _short(cell: Any) -> str:
-    text = repr(cell.item() if isinstance(cell, np.generic) else cell)
-    return text if len(text) <= 40 else f"{text[:37]}..."
+    return excerpt(repr(cell.item() if isinstance(cell, np.generic) else cell), 40)
