@@ -8,8 +8,9 @@ _OF_LAYERS = ("dead_units", "vanishing", "exploding")
 
 
 def place_of(check: str, where: str) -> str:
-    """A finding's `where` for reading, since a layer's name alone can be as bare as `0`."""
-    return f"layer{'s' * (', ' in where)} {where}" if check in _OF_LAYERS else where
+    """A finding's `where` for reading, since a layer of an `nn.Sequential` is a bare number."""
+    numbered = check in _OF_LAYERS and where[:1].isdigit()
+    return f"layer{'s' * (', ' in where)} {where}" if numbered else where
 
 
 @dataclass

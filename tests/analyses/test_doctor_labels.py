@@ -42,6 +42,7 @@ def test_flipped_labels_rank_first(seed, tmp_path):
     assert (row.checkpoint, row.check) == ("mean", "suspect_labels")
     assert named == mean_losses.topk(10).indices.tolist() and flipped.issuperset(named)
     assert row.value == pytest.approx(mean_losses.max().item(), rel=1e-5)
+    assert "--sort mean_loss" in row.advice
 
     top = gradcli.sample_grads(problem, sort="mean_loss", top=len(flipped), checkpoints=runs)
     assert len(flipped & set(top.table["sample"])) >= 0.85 * len(flipped)

@@ -26,9 +26,10 @@ def suspect_labels(
     highest = float(losses[worst[0]])
     over = f" on average over {count} checkpoints" if count > 1 else ""
     better = "" if count > 1 else " A mean over training (--checkpoints) ranks them better."
+    column = "mean_loss" if count > 1 else "loss"
     advice = (
         f"Highest loss{over}: up to {highest:.3g}, against a median of {median:.3g}. Check their "
-        f"labels and contents; sample-grads --sort loss lists more.{better}"
+        f"labels and contents; sample-grads --sort {column} lists more.{better}"
     )
     where = named_samples(samples, positions[worst].tolist())
     yield Finding("hint", "suspect_labels", where, highest, advice)

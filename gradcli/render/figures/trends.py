@@ -52,5 +52,5 @@ class Trend:
             names = [c.replace("_", " ") for c in self.columns] if self.columns[1:] else [""]
             lines = {name: (steps, rows[c]) for name, c in zip(names, self.columns)}
         curves(axes, lines, ("checkpoint", self.subject.lower()), across_kind="linear")
-        name_ticks(axes.xaxis, checkpoints, 8, slanted=True)
+        name_ticks(axes.xaxis, checkpoints, 12, slanted=True)
         left_out(axes, int(np.isnan(rows[first]).sum()))
