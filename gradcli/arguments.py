@@ -1,10 +1,13 @@
 """Checks on the arguments of public functions."""
 
+import re
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
 from gradcli.errors import InputError, suggestion
+
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
@@ -32,3 +35,12 @@ def listed(name: str, given: Any) -> list[Any]:
     if not values:
         raise InputError(f"{name}: the list is empty. Give at least one value.")
     return values
+
+
+def parsed_size(given: int | float | str) -> int:
+    """Bytes, from a number or from text such as `512MB`, `1.5G` or `2 GiB`."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*([kmgt]?)(i?)b?\s*", str(given).lower())
+    size = float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]] if match else 0
+    if not 1_000_000 <= size < 1e20:
+        raise InputError(f"memory: got {given!r}. Give a size of 1MB or more, such as 4GB.")
+    return int(size)

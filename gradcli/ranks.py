@@ -51,6 +51,7 @@ class _Job:
     describe: Callable[[BaseException], str]
     gpus: Any = None
     meetings: int = 0
+    steps: int = 0
     polled: float = 0.0
 
 
@@ -126,11 +127,12 @@ def exchanged(label: str, value: Any = None) -> list[Any]:
     """Every rank's `value`, by rank. If a rank has failed, all raise the error of the first."""
     if _job is None:
         return [value]
-    labels, values = zip(*_gathered(_job, (label, value)))
+    labels, values = zip(*_gathered(_job, (f"{label} in step {_job.steps}", value)))
     for number, other in enumerate(values):
         if isinstance(other, _Failure):
             error: Any = other.error
             error._on_all_ranks, error.rank = True, number
+            _job.steps = _job.meetings  # the ranks may have got differently far
             raise error
     if len(set(labels)) > 1:
         raise Lost(
@@ -179,6 +181,7 @@ def together() -> Iterator[None]:
         yield
         return
     job = _job
+    job.steps += 1
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -2,7 +2,8 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from gradcli import ranks
 from gradcli.engine.batches import out_of_memory
@@ -37,19 +38,25 @@ def analyse(
     with ranks.together(), session.opened():
         while True:
             try:
-                with ranks.together():
+                with ranks.together(), _worded(session):
                     engine = _engine(session, behaviour, most, per_sample)
                     result = body(engine)
                 break
             except Restart as restart:
                 behaviour, most = restart.behaviour, restart.most
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise out_of_memory(session) from None
-                raise
     result.setup = _setup(session)
     result.notes = [*problem.notes, *_engine_notes(engine), *result.notes]
     return result
+
+
+@contextmanager
+def _worded(session: Session) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error) and not ranks.is_shared(error):
+            raise out_of_memory(session) from None
+        raise
 
 
 def _engine(session: Session, behaviour: Behaviour | None, most: int, per_sample: bool) -> Engine:

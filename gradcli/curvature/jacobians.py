@@ -72,7 +72,8 @@ class Jacobians:
         engine, session = self._engine, self._engine.session
 
         def add_block(run: Run, sample: int | None = None) -> None:
-            block = _block(run, sample, self._chosen, self._wrt)
+            at_once = engine.batches.budget.fitting(4 * max(1, run.watch.footprint))
+            block = _block(run, sample, self._chosen, self._wrt, at_once)
             add(block)
             engine.advance(len(block.positions))
 
@@ -141,8 +142,13 @@ def _shapes(
     return shape, {name: _own_shape(tap, count) for name, tap in taps.items()}
 
 
-def _block(run: Run, sample: int | None, outputs: Sequence[int] | None, wrt: str) -> Block:
-    """The Jacobians of all of a run's samples, or of one `sample` inside its batch."""
+def _block(
+    run: Run, sample: int | None, outputs: Sequence[int] | None, wrt: str, at_once: int
+) -> Block:
+    """The Jacobians of all of a run's samples, or of one `sample` inside its batch.
+
+    At most `at_once` backward passes are made in one call.
+    """
     count, taps = len(run.group), run.output.taps
     shape, inputs = _shapes(run, outputs, wrt)
     output = run.output.logits.reshape(count, -1)
@@ -156,7 +162,7 @@ def _block(run: Run, sample: int | None, outputs: Sequence[int] | None, wrt: str
         return rows if wrt == "params" else rows[chosen]
 
     output, columns = output[chosen], sum(map(math.prod, inputs.values()))
-    step = min(64, step_for(run.watch.footprint // 32 + columns // 8, output.device))
+    step = min(64, at_once, step_for(run.watch.footprint // 32 + columns // 8, output.device))
     step = 1 if len(output) >= 128 else step  # the batch alone fills the machine
     matrices = None
     if sample is None and wrt != "params" and 2 * columns < output.shape[1]:

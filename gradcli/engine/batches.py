@@ -166,6 +166,7 @@ class Batches(Tally):
     def run(self, batch: np.ndarray, add: Callable[[Run], None]) -> None:
         """Hand `add` the forward pass of a planned batch, in parts if it cannot be run whole."""
         for part in [batch] if self.behaviour.interacting else self._cut(batch, self._fitting):
+            self.budget.make_way(_PEAK * self._each(part[0]) * len(part))
             groups = [self._session.read(part.tolist())]
             while groups:
                 group = groups.pop()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradcli.engine.loop import plain_gradients
+from gradcli.engine.memory import is_out_of_memory
 from gradcli.engine.session import Run, Session
 from gradcli.errors import Recoverable
 from gradcli.precision import tolerance
@@ -58,7 +59,9 @@ def examined(session: Session, run: Run, suspects: Sequence[int]) -> Behaviour:
     group = run.group
     try:
         alone = [_outcome(session.forward(group.pick([i]), watched=False), 0) for i in suspects]
-    except Exception:
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
         alone = []
     extents = session.extents(group)
     largest, smallest = extents.index(max(extents)), extents.index(min(extents))

@@ -7,6 +7,7 @@ only if one of the two is written to, and then the pass is done again in the usu
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -19,6 +20,8 @@ _INDIFFERENT = {
 }
 # Random masks follow the order in memory, and so does the rounding of batch statistics.
 _INDIFFERENT_IN_EVAL = {"batch_norm", "dropout", "dropout2d"}
+# The channels in the widest vector register.
+_BLOCK = 16
 _QUERIES = {"size", "dim", "len", "numel", "is_floating_point", "get"}
 
 
@@ -29,6 +32,27 @@ def is_channels_last(tensor: object) -> bool:
         and not (tensor.is_nested or tensor.is_contiguous())
         and tensor.is_contiguous(memory_format=torch.channels_last)
     )
+
+
+def _is_mainstream(*args: Any, **kwargs: Any) -> bool:
+    """Whether `conv2d`'s arguments are like those of the usual image models.
+
+    oneDNN's channels-last kernels have faults elsewhere: with a strided 1 × 1 kernel on a few
+    channels, the weight's gradient is wrong or the heap is overwritten.
+    """
+    given = dict(zip(("input", "weight", "bias", "stride", "padding", "dilation", "groups"), args))
+    given |= kwargs
+    if not args or args[0].ndim != 4 or args[0].is_complex() or given["weight"].ndim != 4:
+        return False
+    outputs, inputs, height, width = given["weight"].shape
+    stride, dilation = (set(np.ravel(given.get(key, 1))) for key in ("stride", "dilation"))
+    if height != width or len(stride) > 1 or dilation != {1} or outputs < _BLOCK:
+        return False
+    if given.get("groups", 1) > 1:
+        return inputs == 1 and given["groups"] == outputs and height > 1
+    if max(stride) > height:
+        return inputs % _BLOCK == 0
+    return inputs >= _BLOCK or (inputs <= 4 and height > 1)
 
 
 class ChannelsLast:
@@ -45,11 +69,14 @@ class ChannelsLast:
 
     def call(self, name: str, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         """`func(*args, **kwargs)`, whose tensor arguments are `inputs`."""
-        if name == "conv2d" and args and args[0].ndim == 4 and not args[0].is_complex():
+        if name == "conv2d" and _is_mainstream(*args, **kwargs):
+            self.produced += 1  # first, since the conversion can fail, as under vmap
             images = args[0].contiguous(memory_format=torch.channels_last)
             result = func(images, *args[1:], **kwargs)
             self.produced += result.nbytes
             return result
+        if self.produced and name in ("register_hook", "detach_", "requires_grad_"):
+            self._sound = False  # these tell a copy from its original without writing to either
         if not (self.produced and any(map(is_channels_last, inputs))):
             return func(*args, **kwargs)
         name = name.strip("_")
@@ -64,7 +91,8 @@ class ChannelsLast:
         return result
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        self._copies.append((tensor, tensor._version, tensor.contiguous()))
+        self._sound &= not torch.is_inference_mode_enabled()  # under which writes are not counted
+        self._copies.append((tensor, tensor._version if self._sound else 0, tensor.contiguous()))
         return self._copies[-1][2]
 
     def holds(self) -> bool:

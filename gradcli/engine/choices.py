@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradcli.arguments import require_choice, require_count
-from gradcli.engine.memory import parsed_size
+from gradcli.arguments import parsed_size, require_choice, require_count
 from gradcli.errors import InputError, listing
 from gradcli.loading.problem import Settings
 

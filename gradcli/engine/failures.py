@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from gradcli.engine.memory import is_out_of_memory
 from gradcli.errors import InputError, listing
 from gradcli.layers.solvers import NotConverged
 from gradcli.loading.samples import Batch
@@ -43,7 +44,7 @@ def blaming(positions: list[int], inputs: str | None = None) -> Iterator[None]:
             for frame, line in frames
             if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
         ]
-        misfit = isinstance(error, _MISFITS) and not isinstance(error, torch.OutOfMemoryError)
+        misfit = isinstance(error, _MISFITS) and not is_out_of_memory(error)
         if inputs is None or not misfit or own[-1:] == frames[-1:]:
             error.add_note(f"This happened on {where}.")
             raise

@@ -16,6 +16,18 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from <malloc.h>
 _USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536}
 
 
+def _is_ours() -> bool:
+    """Whether malloc is glibc's, and the user has not tuned it."""
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    return not tuned and platform.libc_ver()[0] == "glibc"
+
+
+def release() -> None:
+    """Return the gaps in the heap to the system."""
+    if _is_ours():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def settled_objects() -> Iterator[None]:
     """Keep Python's collector off all that exists already: torch alone takes it 0.1 s to scan."""
@@ -35,8 +47,7 @@ def kept_heap(large: bool) -> Iterator[None]:
 
     Blocks over 32 MB are kept only with `large`: the gaps between them add a tenth to the peak.
     """
-    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if tuned or platform.libc_ver()[0] != "glibc":
+    if not _is_ours():
         yield
         return
     libc = ctypes.CDLL(None)
@@ -47,4 +58,4 @@ def kept_heap(large: bool) -> Iterator[None]:
     finally:
         for option in _USUAL.items():
             libc.mallopt(*option)
-        libc.malloc_trim(0)
+        release()

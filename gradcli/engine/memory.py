@@ -1,6 +1,5 @@
 """How much memory a batch may take, and what to do when it runs out all the same."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,6 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from gradcli.arguments import parsed_size
+from gradcli.engine import heap
 from gradcli.errors import InputError, in_bytes
 
 # Without a budget, a run may take this share of what is free as it starts.
@@ -15,7 +16,6 @@ _SHARE_OF_FREE = 0.8
 # Set aside for the rules' temporary tensors, and for what the allocator cannot reuse.
 _SCRATCH = {"cpu": 160 << 20, "cuda": 1 << 30}
 _LEAST_ROOM = 4 << 20
-_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 class Crowded(Exception):
@@ -37,15 +37,6 @@ def uncounted() -> Iterator[None]:
         if is_out_of_memory(error):
             raise Crowded from error
         raise
-
-
-def parsed_size(given: int | float | str) -> int:
-    """Bytes, from a number or from text such as `512MB`, `1.5G` or `2 GiB`."""
-    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*([kmgt]?)(i?)b?\s*", str(given).lower())
-    size = float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]] if match else 0
-    if not 1_000_000 <= size < 1e20:
-        raise InputError(f"memory: got {given!r}. Give a size of 1MB or more, such as 4GB.")
-    return int(size)
 
 
 def _host_free() -> int:
@@ -104,9 +95,16 @@ class Budget:
 
     def fitting(self, each: float) -> int:
         """How many samples of `each` bytes fit. A power of two, so that it seldom varies."""
-        self._least = max(self._least, int(each))
+        self._least = self._least or int(each)
         count = int(max(self._limit - self._taken, _LEAST_ROOM) // each)
         return 1 << max(0, count.bit_length() - 1)
+
+    def make_way(self, size: float) -> None:
+        """Release freed memory, if keeping it while `size` more is taken could pass the limit."""
+        if self.stated and self._device.type == "cpu":
+            held = psutil.Process().memory_info().rss
+            if held + size + _SCRATCH["cpu"] > self.stated:
+                heap.release()
 
     def notes(self) -> list[str]:
         needed = self._taken + self._least

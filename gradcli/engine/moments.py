@@ -17,7 +17,8 @@ from gradcli.precision import working
 
 # Small forms wait until they have this many samples, as each merge is a pass over the totals.
 _WAITING = 1024
-_SMALL = 1 << 11
+# Dense gradients of `_SMALL` elements wait too. What waits may be `_HELD`, or the totals' size.
+_SMALL, _HELD = 1 << 11, 1 << 16
 
 
 class Moments(Tally):
@@ -86,7 +87,8 @@ class _Totals(Tally):
             self._flush()
         self._waiting.append((form.left, form.right))
         count = sum(len(left) for left, _ in self._waiting)
-        if count >= min(_WAITING, step_for(sum(form.shape), self._device)):
+        held = max(4 * self._numel, _HELD)
+        if count >= min(_WAITING, step_for(sum(form.shape), self._device), held // sum(form.shape)):
             self._flush()
 
     def _flush(self) -> None:

@@ -39,13 +39,12 @@ Tallies = Tally | Mapping[Any, "Tallies"]
 
 
 class Totals(Tally):
-    """Sums and maxima by name, for a pass that needs no class of its own."""
+    """Sums by name, for a pass that needs no class of its own."""
 
-    SUMS, MAXIMA = ("sums",), ("maxima",)
+    SUMS = ("sums",)
 
     def __init__(self) -> None:
         self.sums: dict[Any, Any] = {}
-        self.maxima: dict[Any, Any] = {}
 
     def add(self, name: Any, value: Any) -> None:
         """Add a number, a list, or an array or tensor that is not used afterwards."""

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,11 +21,11 @@ pytestmark = pytest.mark.usefixtures("float64")
 class Between(nn.Module):
     views = True
 
-    def __init__(self, step, width=4):
+    def __init__(self, step, width=16):
         super().__init__()
         self.step, self.first = step, nn.Conv2d(2, width, 3, padding=1)
-        self.second = nn.Conv2d(width, 16, 3, padding=1)
-        self.third, self.last = nn.Conv2d(16, 3, 3, stride=3), nn.Linear(12, 3)
+        self.second = nn.Conv2d(width, 64, 3, padding=1)
+        self.third, self.last = nn.Conv2d(64, 16, 3, stride=3), nn.Linear(64, 3)
 
     def forward(self, x):
         x = self.third(self.second(self.step(self.first(x))).relu_())
@@ -64,6 +65,24 @@ def _through_data(x):
     return x
 
 
+def _detached(x):
+    y = x * 2
+    y.detach_()
+    return x + y
+
+
+def _hooked(x):
+    same = x.double()
+    same.register_hook(lambda grad: grad * 3)
+    return x + same
+
+
+def _inferred(x):
+    with torch.inference_mode():
+        largest = x.amax((1, 2, 3), keepdim=True)
+    return x / largest.clone()
+
+
 class _Strided(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -79,6 +98,9 @@ SENSITIVE = {
     "write_under_a_view": _under_a_view,
     "write_through_data": _through_data,
     "asks_for_the_layout": lambda x: x if x.is_contiguous() else -x,
+    "detached_in_place": _detached,
+    "inference_mode": _inferred,
+    "vmap": lambda x: torch.vmap(lambda v: F.conv2d(v[None], torch.ones(16, 16, 1, 1))[0])(x),
     "custom_function": _Strided.apply,
 }
 
@@ -89,13 +111,32 @@ def test_a_model_that_could_tell_keeps_its_layout(name, tmp_path, monkeypatch):
 
 
 def test_strides_of_a_model_that_is_channels_last_itself(tmp_path, monkeypatch):
-    model = Between(lambda x: x.as_strided(x.shape, (144, 36, 6, 1)))
+    model = Between(lambda x: x.as_strided(x.shape, (576, 36, 6, 1)))
     model.views = False
     _check(model.to(memory_format=torch.channels_last), tmp_path, monkeypatch)
 
 
+def test_a_hook_on_an_alias_sees_every_path():
+    model, data = Between(_hooked), TensorDataset(torch.randn(5, 2, 6, 6), torch.arange(5) % 3)
+    norms = np.linalg.norm(oracle.joined(oracle.loop(model, data)), axis=1)
+    oracle.assert_close(
+        gradcli.sample_grads(gradcli.Problem(model, data)).table["grad_norm"], norms
+    )
+
+
+@pytest.mark.parametrize("width", [2, 4, 7, 12, 16, 20])
+def test_a_strided_shortcut_in_float32(width):
+    """On few channels, oneDNN's channels-last kernel for it is wrong, aborts or hangs."""
+    layers = nn.Conv2d(3, width, 3), nn.Tanh(), nn.Conv2d(width, 32, 1, 2), nn.Flatten()
+    model, images = nn.Sequential(*layers, nn.Linear(1568, 3)), torch.randn(5, 3, 16, 16)
+    data = TensorDataset(images, torch.arange(5) % 3)
+    expected = [grads.mean(0).norm() for grads in oracle.loop(model, data).values()]
+    table = gradcli.grads(gradcli.Problem(model, data), dtype="float32").table
+    oracle.assert_close(table["grad_norm"], expected, 1e-5)
+
+
 def _norm():
-    norm = nn.BatchNorm2d(4)
+    norm = nn.BatchNorm2d(16)
     for tensor in (norm.weight.data, norm.running_mean, norm.running_var):
         tensor.uniform_(0.5, 2)
     return norm
@@ -112,8 +153,8 @@ INDIFFERENT = [
     lambda: nn.MaxPool2d(3, 1, 1),
     lambda: nn.AvgPool2d(3, 1, 1, count_include_pad=False),
     lambda: nn.AdaptiveAvgPool2d(6),
-    lambda: nn.Conv2d(4, 4, 3, padding=1, groups=4, padding_mode="reflect"),
-    lambda: nn.Conv2d(4, 4, 1),
+    lambda: nn.Conv2d(16, 16, 3, padding=1, groups=16, padding_mode="reflect"),
+    lambda: nn.Conv2d(16, 16, 1),
     lambda: _Call(lambda x: x * x.mean((2, 3), keepdim=True).sigmoid() + x),
     lambda: _Call(lambda x: F.pad(x, (1, -1, 0, 0), "replicate")),
 ]
@@ -130,7 +171,7 @@ def test_a_wide_rule_with_one_wrong_entry_fails_the_sketched_check(tmp_path, mon
 
     def faulty(call):
         form = rule(call)
-        if call.slot != 1 or form.shape[1] < 16 * _SKETCH:
+        if call.slot != 1 or form.shape[1] < 32 * _SKETCH:
             return form
         outer = form.make(form.samples)
         right = outer.right.clone()

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import gradcli
+from gradcli.arguments import parsed_size
 from gradcli.engine import memory
 from gradcli.engine.moments import Moments
 from gradcli.engine.reading import Reader
@@ -80,6 +81,18 @@ def test_running_out_halfway_through_a_total_counts_nothing_twice(monkeypatch):
     _assert_same(gradcli.variance(_problem(), batch_size=8), expected)
 
 
+def test_the_hosts_allocator_failing_inside_a_layer_is_running_out_too():
+    expected, problem = gradcli.variance(_problem()), _problem()
+    greedy = nn.Upsample(size=1 << 50)
+    problem.model.where, problem.model.check = (
+        "forward",
+        lambda n: n > 5 and greedy(torch.ones(1, 1, 1)),
+    )
+    result = gradcli.variance(problem)
+    _assert_same(result, expected)
+    assert "Memory ran out" in " ".join(result.notes)
+
+
 def test_no_room_for_one_sample_is_a_short_error():
     with pytest.raises(gradcli.RunError, match="even with the smallest batch"):
         gradcli.variance(_problem(where="forward", most=0))
@@ -105,7 +118,7 @@ def test_a_budget_shrinks_batches_and_not_results(batch_size):
     ("text", "size"), [("4GB", 4e9), ("1.5 GiB", 1.5 * 2**30), ("512m", 512e6), (2e9, 2e9)]
 )
 def test_sizes(text, size):
-    assert memory.parsed_size(text) == size
+    assert parsed_size(text) == size
 
 
 @pytest.mark.parametrize("text", ["", "lots", "-1GB", "4", "1e999", "4XB"])
