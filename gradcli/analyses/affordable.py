@@ -33,7 +33,7 @@ BUDGET = 5e11
 _SOLVER_STEPS, _SOLVER_COST = 50, 5e6
 _FEWEST_SAMPLES = 4
 _PROBES, _OUTPUTS = 4, 10
-_ENOUGH_PROBES = 200
+_ENOUGH_PROBES, _PROBES_FOR_TRACES = 200, 32
 # All the outputs are kept if that leaves this many samples.
 _ENOUGH_SAMPLES = 64
 _LARGEST_JACOBIAN = 1 << 24
@@ -75,13 +75,10 @@ def _planned(
     return narrowing
 
 
-def _solves(run: Run) -> bool:
-    return any(map(is_adjoint, walk(run.losses.grad_fn)))
-
-
 def _pass_cost(run: Run) -> float:
-    cost = work(walk(run.losses.grad_fn)) / len(run.group)
-    return cost * _SOLVER_STEPS + _SOLVER_COST if _solves(run) else cost
+    nodes = walk(run.losses.grad_fn)
+    cost = work(nodes) / len(run.group)
+    return cost * _SOLVER_STEPS + _SOLVER_COST if any(map(is_adjoint, nodes)) else cost
 
 
 def _samples_within(session: Session, each: float) -> int:
@@ -93,23 +90,24 @@ def _hessian_plan(engine: Engine, run: Run) -> _Narrowing:
     """A probe takes two passes for each layer in which the outputs are not piecewise linear.
 
     The Gauss-Newton part takes some for each output, or is probed too if those are many.
+    The exact diagonal takes at most two for each weight of those layers.
     """
     session, scores = engine.session, main_tensor(run.output)
     scores = run.losses if scores is None else scores
     graph = Graph(scores.reshape(-1), session.parameters)
-    bent = compress(graph.leaves.values(), curved(graph.nodes, list(graph.leaves)))
-    outputs = scores.numel() // len(run.group)
-    probe = _pass_cost(run) * (2 * len(grouped(bent, "layer")[0]) + 5 * (outputs > 32))
-    once = _pass_cost(run) * 3 * outputs * (outputs <= 32)
-    count = _samples_within(session, once + _PROBES * probe)
+    bent = list(compress(graph.leaves.values(), curved(graph.nodes, list(graph.leaves))))
+    outputs, cost = scores.numel() // len(run.group), _pass_cost(run)
+    probe = 2 * len(grouped(bent, "layer")[0]) + 5 * (outputs > 32)
+    once = 3 * outputs * (outputs <= 32)
+    count = _samples_within(session, cost * (once + _PROBES * probe))
+    # `auto` would spend a budget of its own on exact entries, however few the samples or probes.
     if count < len(session.positions):
-        # `auto` would spend a budget of its own on exact entries, however few the samples.
         return {"limit": count, "probes": _PROBES, "method": "estimate"}
-    left = BUDGET * speed(session.device) / count - once
+    left = BUDGET * speed(session.device) / (cost * count + NODE_COST * len(graph.nodes)) - once
     probes = max(_PROBES, int(left / probe)) if probe else _ENOUGH_PROBES
-    if probes >= _ENOUGH_PROBES:
-        return {}
-    return {"probes": probes, "method": "estimate"} if _solves(run) else {"probes": probes}
+    if bent and 2 * sum(engine.sizes[name] for name in bent) > left:
+        return {"probes": min(probes, _PROBES_FOR_TRACES), "method": "estimate"}
+    return {"probes": probes} if probes < _ENOUGH_PROBES else {}
 
 
 def _jacobian_plan(engine: Engine, run: Run) -> _Narrowing:

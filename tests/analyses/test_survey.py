@@ -131,3 +131,12 @@ def test_an_equilibriums_solves_count_towards_the_budget(monkeypatch):
 
     assert " of 40 samples" not in setup(nn.Tanh())
     assert " of 40 samples" in setup(FixedPoint(lambda z, x: (z / 2 + x).tanh()))
+
+
+def test_an_exact_diagonal_past_the_budget_is_probed_on_all_samples(monkeypatch):
+    model = nn.Sequential(nn.Linear(30, 30), nn.Tanh(), nn.Linear(30, 2))
+    problem = gradcli.Problem(model, [(x, 0) for x in torch.randn(8, 30)], "cross_entropy")
+    assert not affordable.affordable_hessian(problem, {}).table["probes"].any()
+    monkeypatch.setattr(affordable, "BUDGET", 2e9)
+    result = affordable.affordable_hessian(problem, {})
+    assert 0 < result.table["probes"].max() <= 32 and " of 8 samples" not in result.setup
