@@ -16,6 +16,11 @@ class Recoverable(Exception):
     """Not a fault, but a signal that a caller handles. All ranks of a job raise it together."""
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 sample" or "1,024 samples"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def in_bytes(size: float) -> str:
     """Such as `3.2 GB`."""
     power = min(max(0, (len(str(int(size))) - 1) // 3), 5)

@@ -14,7 +14,7 @@ import pandas as pd
 from gradcli.analyses.grouping import grouped
 from gradcli.analyses.hessian_diag import hessian_diag
 from gradcli.analyses.jacobian import jacobian
-from gradcli.analyses.running import analyse, counted
+from gradcli.analyses.running import analyse
 from gradcli.curvature.planning import speed
 from gradcli.curvature.products import real_size
 from gradcli.curvature.structure import NODE_COST, curved, work
@@ -22,6 +22,7 @@ from gradcli.curvature.taps import JacobianSession
 from gradcli.engine.engine import Engine
 from gradcli.engine.graph import Graph, walk
 from gradcli.engine.session import Run, Session
+from gradcli.errors import counted
 from gradcli.layers.adjoint import is_adjoint
 from gradcli.loading.losses.base import main_tensor
 from gradcli.loading.problem import Options, Problem
@@ -29,8 +30,8 @@ from gradcli.result import Result
 
 # For each analysis: 10 to 20 seconds on two processor cores.
 BUDGET = 5e11
-# The graph holds one step of an equilibrium. A solve takes many, and some algebra for each sample.
-_SOLVER_STEPS, _SOLVER_COST = 50, 5e6
+# Solving for an equilibrium takes some algebra for each sample, besides the passes.
+_SOLVER_COST = 5e6
 _FEWEST_SAMPLES = 4
 _PROBES, _OUTPUTS = 4, 10
 _ENOUGH_PROBES, _PROBES_FOR_TRACES = 200, 32
@@ -78,7 +79,7 @@ def _planned(
 def _pass_cost(run: Run) -> float:
     nodes = walk(run.losses.grad_fn)
     cost = work(nodes) / len(run.group)
-    return cost * _SOLVER_STEPS + _SOLVER_COST if any(map(is_adjoint, nodes)) else cost
+    return cost + _SOLVER_COST if any(map(is_adjoint, nodes)) else cost
 
 
 def _samples_within(session: Session, each: float) -> int:

@@ -11,7 +11,6 @@ from torch import Tensor
 from gradcli.analyses.draws import SCOPES, Draws
 from gradcli.analyses.grouping import ratio
 from gradcli.analyses.preconditioning import analyse_gradients
-from gradcli.analyses.running import counted
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import require_choice, require_count
 from gradcli.engine.engine import Engine
@@ -19,7 +18,7 @@ from gradcli.engine.forms import step_for
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.memory import require_rows
 from gradcli.engine.tally import Tally
-from gradcli.errors import InputError
+from gradcli.errors import InputError, counted
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 from gradcli.vectors import cut, scaled

@@ -7,7 +7,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from gradcli.analyses.running import analyse, counted, nonfinite_note
+from gradcli.analyses.running import analyse
+from gradcli.analyses.screening import nonfinite_note
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import require_count
 from gradcli.engine.engine import Engine
@@ -15,6 +16,7 @@ from gradcli.engine.gradients import Gradients
 from gradcli.engine.loop import each_sample
 from gradcli.engine.session import Run
 from gradcli.engine.tally import Totals
+from gradcli.errors import counted
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 

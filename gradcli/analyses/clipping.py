@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradcli.analyses.grouping import ratio
-from gradcli.analyses.running import require_some
+from gradcli.analyses.screening import require_some
 from gradcli.engine.engine import Engine
 from gradcli.engine.forms import pick
 from gradcli.engine.gradients import Gradients

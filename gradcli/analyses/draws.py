@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradcli.analyses.running import counted
 from gradcli.analyses.screening import finite_positions, stop_on_nonfinite
 from gradcli.engine.engine import Engine
 from gradcli.engine.forms import Dense, spans, step_for
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.pieces import Piece, assembled
 from gradcli.engine.tally import Tallies
-from gradcli.errors import InputError
+from gradcli.errors import InputError, counted
 from gradcli.precision import working
 
 SCOPES = ("param", "model")

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from gradcli.analyses.grouping import grouped
 from gradcli.analyses.preconditioning import analyse_gradients
-from gradcli.analyses.running import counted, nonfinite_note, require_some
 from gradcli.analyses.saving import Destination, saving
+from gradcli.analyses.screening import nonfinite_note, require_some
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import require_choice
 from gradcli.engine.engine import Engine
-from gradcli.errors import listing
+from gradcli.errors import counted, listing
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 

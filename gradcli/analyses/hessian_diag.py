@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from gradcli.analyses.grouping import grouped
-from gradcli.analyses.running import analyse, counted
+from gradcli.analyses.running import analyse
 from gradcli.analyses.saving import Destination, TensorFile, saving
 from gradcli.analyses.screening import finite_positions, stop_on_nonfinite
 from gradcli.analyses.sweep import swept
@@ -16,7 +16,7 @@ from gradcli.arguments import require_choice, require_count, require_fraction
 from gradcli.curvature.diagonal import Curvature, Diagonal, empirical_fisher
 from gradcli.curvature.sessions import InputSession, SmoothSession
 from gradcli.engine.engine import Engine
-from gradcli.errors import listing
+from gradcli.errors import counted, listing
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 
@@ -145,11 +145,12 @@ def _summary(table: pd.DataFrame, covariance: np.ndarray) -> list[str]:
         return [
             "The diagonal is zero. A loss that is linear in the outputs, as nll is, has no GGN."
         ]
-    sharpest = table.iloc[int(np.argmax(table["trace"] / table["numel"]))]
+    sharpest = table.iloc[int(np.argmax(table["trace"].abs() / table["numel"]))]
     exact = int((table["probes"] == 0).sum())
     return [
         f"The trace is {whole['trace']:.4g}{error}, and {whole['negative_fraction']:.1%} of the "
-        f"entries are negative. The diagonal is exact for {exact} of {len(table)}.",
+        f"entries are negative. The diagonal is exact for {exact} of "
+        f"{counted(len(table), 'tensor')}.",
         f"The loss is most curved along {sharpest['name']}, at "
         f"{sharpest['trace'] / sharpest['numel']:.3g} per entry.",
     ]

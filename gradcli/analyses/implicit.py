@@ -12,7 +12,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from gradcli.analyses.running import analyse, nonfinite_note, require_some
+from gradcli.analyses.running import analyse
+from gradcli.analyses.screening import nonfinite_note, require_some
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import listed
 from gradcli.engine.engine import Engine

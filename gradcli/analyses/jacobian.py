@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradcli.analyses.running import analyse, nonfinite_note, require_some
+from gradcli.analyses.running import analyse
 from gradcli.analyses.saving import Destination, TensorFile, saving
+from gradcli.analyses.screening import nonfinite_note, require_some
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import listed, require_choice
 from gradcli.curvature.jacobians import Block, Jacobians

@@ -7,7 +7,8 @@ from typing import cast
 from torch import Tensor, nn
 
 from gradcli.analyses.grouping import ROOT
-from gradcli.analyses.running import analyse, require_some
+from gradcli.analyses.running import analyse
+from gradcli.analyses.screening import require_some
 from gradcli.engine.engine import Engine
 from gradcli.errors import InputError, listing, suggestion
 from gradcli.layers.rows import Layer, matrix_shape

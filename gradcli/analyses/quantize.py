@@ -14,13 +14,12 @@ from gradcli.analyses.draws import SCOPES, Draws
 from gradcli.analyses.grouping import ratio
 from gradcli.analyses.levels import FINE_EDGES, SCHEMES, Magnitudes
 from gradcli.analyses.preconditioning import analyse_gradients
-from gradcli.analyses.running import counted
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import listed, require_choice, require_count
 from gradcli.engine.engine import Engine
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.moments import Moments
-from gradcli.errors import InputError
+from gradcli.errors import InputError, counted
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 from gradcli.vectors import Norm

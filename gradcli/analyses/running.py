@@ -11,7 +11,7 @@ from gradcli.engine.behaviour import Behaviour, Restart
 from gradcli.engine.engine import Engine
 from gradcli.engine.memory import is_out_of_memory
 from gradcli.engine.session import Session
-from gradcli.errors import InputError, RunError, listing
+from gradcli.errors import InputError, counted, listing
 from gradcli.loading.problem import Options, Problem, Settings
 from gradcli.result import Result
 
@@ -66,42 +66,6 @@ def _engine(session: Session, behaviour: Behaviour | None, most: int, per_sample
         if is_out_of_memory(error) and most > 2:  # two samples still show whether they interact
             raise Restart(behaviour, 2) from None
         raise
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as "1 sample" or "1,024 samples"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def nonfinite_note(
-    engine: Engine,
-    positions: list[int],
-    consequence: str | None = None,
-    what: str = "loss or gradient",
-) -> list[str]:
-    """The note on samples that are not finite, for an aggregate that cannot include them.
-
-    Unless the user allowed leaving them out, or the `consequence` is given, the run stops.
-    """
-    if not positions:
-        return []
-    named = (
-        f"The {what} is not finite for {counted(len(positions), 'sample')}: "
-        f"{listing(sorted(positions), 20)}."
-    )
-    if engine.session.settings.skip_nonfinite:
-        consequence = "They are left out of every mean."
-    if consequence is None:
-        raise RunError(
-            f"{named} Look at them with sample-grads, or leave them out with --skip-nonfinite."
-        )
-    return [f"{named} {consequence}"]
-
-
-def require_some(count: int) -> None:
-    """Stop if skipping has left nothing to average."""
-    if not count:
-        raise RunError("No sample has a finite loss and gradient. Check the weights and inputs.")
 
 
 def _setup(session: Session) -> str:

@@ -13,8 +13,8 @@ from torch import Tensor
 from gradcli.analyses.clipping import Clipping
 from gradcli.analyses.grouping import grouped, ratio
 from gradcli.analyses.preconditioning import analyse_gradients
-from gradcli.analyses.running import nonfinite_note, require_some
 from gradcli.analyses.saving import Destination, TensorFile, saving
+from gradcli.analyses.screening import nonfinite_note, require_some
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import listed, require_choice, require_count
 from gradcli.engine.engine import Engine

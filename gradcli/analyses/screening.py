@@ -4,9 +4,39 @@ from typing import NoReturn
 
 import numpy as np
 
-from gradcli.analyses.running import nonfinite_note, require_some
 from gradcli.engine.engine import Engine
-from gradcli.errors import RunError
+from gradcli.errors import RunError, counted, listing
+
+
+def nonfinite_note(
+    engine: Engine,
+    positions: list[int],
+    consequence: str | None = None,
+    what: str = "loss or gradient",
+) -> list[str]:
+    """The note on samples that are not finite, for an aggregate that cannot include them.
+
+    Unless the user allowed leaving them out, or the `consequence` is given, the run stops.
+    """
+    if not positions:
+        return []
+    named = (
+        f"The {what} is not finite for {counted(len(positions), 'sample')}: "
+        f"{listing(sorted(positions), 20)}."
+    )
+    if engine.session.settings.skip_nonfinite:
+        consequence = "They are left out of every mean."
+    if consequence is None:
+        raise RunError(
+            f"{named} Look at them with sample-grads, or leave them out with --skip-nonfinite."
+        )
+    return [f"{named} {consequence}"]
+
+
+def require_some(count: int) -> None:
+    """Stop if skipping has left nothing to average."""
+    if not count:
+        raise RunError("No sample has a finite loss and gradient. Check the weights and inputs.")
 
 
 def finite_positions(engine: Engine) -> tuple[np.ndarray, list[str]]:

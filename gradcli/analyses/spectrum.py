@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from gradcli import ranks
-from gradcli.analyses.running import analyse, counted
+from gradcli.analyses.running import analyse
 from gradcli.analyses.screening import finite_positions, stop_on_nonfinite
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import require_choice, require_count, require_fraction
@@ -24,7 +24,7 @@ from gradcli.engine.engine import Engine
 from gradcli.engine.memory import require_room
 from gradcli.engine.session import Run
 from gradcli.engine.tally import Totals
-from gradcli.errors import InputError
+from gradcli.errors import InputError, counted
 from gradcli.loading.problem import Options, Problem
 from gradcli.precision import tolerance as rounding
 from gradcli.precision import working

@@ -17,9 +17,8 @@ from torch import nn
 
 from gradcli import randomness
 from gradcli.analyses.influence import Ranking, require_no_mean
-from gradcli.analyses.running import counted
 from gradcli.engine.borrow import borrowed, state_of
-from gradcli.errors import InputError, listing
+from gradcli.errors import InputError, counted, listing
 from gradcli.files import check_distinct, check_writable
 from gradcli.loading.checkpoints import load_checkpoint
 from gradcli.loading.hub import saved_folder

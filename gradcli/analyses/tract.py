@@ -18,9 +18,9 @@ from gradcli.analyses.preconditioning import (
     weights_of,
     whole_moments,
 )
-from gradcli.analyses.running import analyse, nonfinite_note
+from gradcli.analyses.running import analyse
 from gradcli.analyses.saving import Destination, saving
-from gradcli.analyses.screening import finite_positions
+from gradcli.analyses.screening import finite_positions, nonfinite_note
 from gradcli.analyses.sweep import swept
 from gradcli.analyses.trial import Trial
 from gradcli.arguments import listed, require_choice, require_count

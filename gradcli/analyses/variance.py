@@ -12,7 +12,6 @@ from gradcli.analyses.draws import Draws
 from gradcli.analyses.grouping import grouped
 from gradcli.analyses.noise import Decades, bucket_sums, noise_scale_interval, noise_table
 from gradcli.analyses.preconditioning import analyse_gradients
-from gradcli.analyses.running import counted
 from gradcli.analyses.saving import Destination, saving
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import require_choice, require_count
@@ -21,6 +20,7 @@ from gradcli.engine.gradients import Gradients
 from gradcli.engine.memory import require_rows
 from gradcli.engine.moments import Moments
 from gradcli.engine.tally import Rows
+from gradcli.errors import counted
 from gradcli.loading.problem import Options, Problem
 from gradcli.result import Result
 
@@ -172,8 +172,8 @@ def _summary(whole: pd.Series) -> list[str]:
     return [
         f"Whole model: the mean gradient has norm {whole['mean_norm']:.3g}, and one draw has a "
         f"signal-to-noise ratio of {whole['snr']:.3g}.",
-        f"The noise scale {found}. In a batch of that size noise equals signal: larger batches "
-        "gain little, as a guide at this checkpoint.",
+        f"The noise scale {found}. It is the batch size at which noise equals signal: larger "
+        "batches gain little, as a guide at this checkpoint.",
     ]
 
 

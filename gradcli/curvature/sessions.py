@@ -49,6 +49,9 @@ class SmoothSession(Session):
         """Second derivatives hold many tensors the size of the model."""
         return sum(parameter.nbytes for parameter in self.model.parameters()) < 128 << 20
 
+    def _gains_from_channels_last(self) -> bool:
+        return True
+
     def _called(self, batch: Batch) -> Any:
         with sdpa_kernel(SDPBackend.MATH), Smooth(self._wide):
             output = super()._called(batch)

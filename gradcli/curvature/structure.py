@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from gradcli.engine.graph import Edge, Node, is_opaque, kind, shape_of
 from gradcli.engine.rules.registry import saved
+from gradcli.layers.adjoint import is_adjoint
 
 Nodes = Mapping[Node, tuple[Edge, ...]]
 """Each node's inputs, with every node after its inputs."""
@@ -41,6 +42,8 @@ _POINTWISE = _RECTIFIERS | {
 
 # In multiplications: what it costs to touch an element, and to run a node from Python.
 _ELEMENT, NODE_COST = 16, 400_000
+# A pass through an equilibrium layer is a solve, of about this many passes through its cell.
+_SOLVER_STEPS = 50
 
 
 def operation(node: Node) -> str:
@@ -140,4 +143,4 @@ def work(nodes: Nodes) -> float:
             known = [(edge, axis) for edge, axis in zip(inputs[-2:], (-1, -2)) if edge[0]]
             each += shape_of(known[0][0])[known[0][1]] if known else 0
         total += math.prod(shape) * each
-    return total
+    return total * (_SOLVER_STEPS if any(map(is_adjoint, nodes)) else 1)

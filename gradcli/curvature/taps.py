@@ -55,6 +55,7 @@ class JacobianSession(SmoothSession):
             raise InputError(f"wrt: the model has no module {wrt!r}. {suggestion(wrt, choices)}")
 
     def _chosen(self) -> dict[str, Tensor]:
+        self.converts &= self.wrt != "params"
         if self.wrt == "input" and not self.first_inputs():
             tables = (
                 name

@@ -170,12 +170,13 @@ class Batches(Tally):
             groups = [self._session.read(part.tolist())]
             while groups:
                 group = groups.pop()
-                groups += [group.pick(part) for part in reversed(self._tried(group, add))]
+                crowded = len(group) > max(3, self.most) and not self.behaviour.interacting
+                parts = _halves(group) if crowded else self._tried(group, add)
+                groups += [group.pick(part) for part in reversed(parts)]
 
     def _tried(self, group: Group, add: Callable[[Run], None]) -> list[Sequence[int]]:
         """Run the group and add it, or else give the parts to try instead."""
         divisible = len(group) > 1 and not self.behaviour.interacting
-        halves: list[Sequence[int]] = [range(len(group) // 2), range(len(group) // 2, len(group))]
         run = None
         try:
             run = self._session.forward(group)
@@ -194,7 +195,7 @@ class Batches(Tally):
                     raise Restart(self.behaviour, self.most) from None
             elif run is not None or not (divisible and _may_work_apart(error)):
                 raise
-            return halves  # which finds the sample at fault, or batches small enough to work
+            return _halves(group)  # to find the sample at fault, or a size that works
         self.largest = max(self.largest, len(group))
         return []
 
@@ -216,6 +217,10 @@ class Batches(Tally):
         if any(isinstance(call, str) and call not in self._calls for call in run.watch.trace):
             return True
         return not self._padding_checked and self._session.is_ragged(run.group)
+
+
+def _halves(group: Group) -> list[Sequence[int]]:
+    return [range(len(group) // 2), range(len(group) // 2, len(group))]
 
 
 def out_of_memory(session: Session) -> RunError:

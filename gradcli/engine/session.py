@@ -102,7 +102,7 @@ class Session:
         self._implicit = problem.implicit
         self._per_sample, self._copies = per_sample, not problem.disposable
         self._labels_checked = self._pins = False
-        self.converts = self.device.type == "cpu"
+        self.converts = self.device.type == "cpu" and self._gains_from_channels_last()
         self._state: list[Tensor] = []
         self._buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
         self._versions: list[int] = []
@@ -162,6 +162,10 @@ class Session:
 
     def _keeps_large_blocks(self) -> bool:
         return True
+
+    def _gains_from_channels_last(self) -> bool:
+        """Not where autograd gives the result: in that layout its sums for a bias lose digits."""
+        return self._per_sample
 
     def _chosen(self) -> dict[str, Tensor]:
         return choices.parameters_of(self.settings, self.model)

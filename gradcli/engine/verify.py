@@ -10,13 +10,14 @@ from gradcli.engine.forms import Form, Lazy, Outer, Tied
 from gradcli.engine.loop import each_sample, plain_gradients
 from gradcli.engine.pieces import Piece
 from gradcli.engine.session import Run, Session
-from gradcli.precision import squared_norms, tolerance, widened
+from gradcli.precision import squared_norms, tolerance, widened, working
 
 Weighted = tuple[Tensor, dict[str, Tensor]]
 """Weights wᵢ, and autograd's flat gradient of Σ wᵢℓᵢ for each parameter that it reaches."""
 
 # Wide matrices are compared by their products with this many random vectors.
 _SKETCH = 8
+_MOST_DRIFT = 1e-2
 
 
 def disagreeing(
@@ -58,9 +59,16 @@ def disagreeing(
     return {
         name
         for name, (size, error) in zip(pieces, sizes.tolist())
-        if not error <= allowed * size
+        if not error
+        <= (allowed + _drift(session.parameters[name], site_grads.get(name, ()))) * size
         and not error <= allowed * _terms(pieces[name], site_grads.get(name, ()))
     }
+
+
+def _drift(parameter: Tensor, site_grads: Sequence[Tensor]) -> float:
+    """The error of autograd itself, whose kernels add up a bias's gradient one term at a time."""
+    terms = sum(grad.numel() for grad in site_grads) / parameter.numel()
+    return min(_MOST_DRIFT, terms * torch.finfo(working(parameter.dtype)).eps / 8)
 
 
 def _norm(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from gradcli.recipe.decoding import user_path
+from gradcli.recipe.decoding import excerpt, user_path
 
 _HEADER = "# Written by gradcli init. Check each guess. Paths are relative to this file."
 _PLAIN = re.compile(r"(?!(?i:true|false|null|yes|no|on|off)$)([A-Za-z_/]|\.+/)[\w./-]*(:[\w.]+)?")
@@ -51,7 +51,7 @@ class Draft:
 
     def guesses(self) -> list[str]:
         return [
-            f"{key}: {_shortened(_written(value))} ({self._comments[key]})"
+            f"{key}: {excerpt(_written(value), 60)} ({self._comments[key]})"
             for key, value in self.values.items()
             if key in self._guessed
         ]
@@ -93,7 +93,3 @@ def _written(value: Any) -> str:
     if _PLAIN.fullmatch(value):
         return value
     return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=math.inf).strip()
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= 60 else f"{text[:57]}..."

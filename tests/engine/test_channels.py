@@ -125,14 +125,24 @@ def test_a_hook_on_an_alias_sees_every_path():
 
 
 @pytest.mark.parametrize("width", [2, 4, 7, 12, 16, 20])
-def test_a_strided_shortcut_in_float32(width):
+def test_a_strided_shortcut_in_float32(width, tmp_path):
     """On few channels, oneDNN's channels-last kernel for it is wrong, aborts or hangs."""
     layers = nn.Conv2d(3, width, 3), nn.Tanh(), nn.Conv2d(width, 32, 1, 2), nn.Flatten()
     model, images = nn.Sequential(*layers, nn.Linear(1568, 3)), torch.randn(5, 3, 16, 16)
     data = TensorDataset(images, torch.arange(5) % 3)
-    expected = [grads.mean(0).norm() for grads in oracle.loop(model, data).values()]
-    table = gradcli.grads(gradcli.Problem(model, data), dtype="float32").table
-    oracle.assert_close(table["grad_norm"], expected, 1e-5)
+    problem = gradcli.Problem(model, data, dtype="float32")
+    assert not oracle.assert_exact(problem, oracle.loop(model, data), tmp_path, 1e-4).notes
+
+
+def test_biases_on_large_images_stay_on_the_rules():
+    """Autograd's own float32 sums over so many pixels are off by a thousandth."""
+    layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.AdaptiveAvgPool2d(1)
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 2)).eval()
+    data = TensorDataset(torch.rand(3, 3, 224, 224), torch.zeros(3, dtype=torch.long))
+    expected = torch.stack([grads.norm(dim=1) for grads in oracle.loop(model, data).values()], 1)
+    result = gradcli.sample_grads(gradcli.Problem(model, data, dtype="float32"), by="param")
+    assert not result.notes
+    np.testing.assert_allclose(result.table["grad_norm"], expected.flatten(), rtol=1e-4)
 
 
 def _norm():

@@ -15,10 +15,10 @@ from gradcli.analyses.findings.inputs import input_scale
 from gradcli.analyses.findings.labels import suspect_labels
 from gradcli.analyses.findings.nonfinite import nonfinite
 from gradcli.analyses.findings.outputs import softmax_twice
-from gradcli.analyses.running import counted
 from gradcli.analyses.sweep import joined
 from gradcli.engine.engine import Engine
 from gradcli.engine.session import Group
+from gradcli.errors import counted
 from gradcli.loading.samples import Samples
 from gradcli.result import Result, place_of
 

@@ -10,9 +10,8 @@ from gradcli.analyses.findings.anatomy import Layer
 from gradcli.analyses.findings.evidence import Signal
 from gradcli.analyses.findings.finding import Finding, Severity
 from gradcli.analyses.findings.waking import woken
-from gradcli.analyses.running import counted
 from gradcli.engine.engine import Engine
-from gradcli.errors import listing
+from gradcli.errors import counted, listing
 
 _DEAD = 0.9
 _VANISHED, _FAINT = 1e-6, 1e-4

@@ -10,9 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from gradcli.analyses.findings.evidence import Seen, inputs_of
 from gradcli.analyses.findings.finding import Finding
-from gradcli.analyses.running import counted
 from gradcli.engine.session import Group, Session
-from gradcli.errors import listing
+from gradcli.errors import counted, listing
 from gradcli.loading.items import is_real, leaves
 
 _WIDEST = 10

@@ -13,14 +13,13 @@ from gradcli.analyses.findings.anatomy import layers_of
 from gradcli.analyses.findings.evidence import Evidence
 from gradcli.analyses.findings.finding import Finding, named_samples
 from gradcli.analyses.grouping import ROOT, group_of
-from gradcli.analyses.running import counted
 from gradcli.curvature.structure import operation
 from gradcli.engine.batches import INTERACTING_BATCH
 from gradcli.engine.engine import Engine
 from gradcli.engine.graph import Node, kind, walk
 from gradcli.engine.loop import plain_gradients
 from gradcli.engine.session import Run, Session
-from gradcli.errors import listing
+from gradcli.errors import counted, listing
 from gradcli.loading.items import is_real, leaves
 
 _FAULTS = "Look there for a log, root or division at zero, or an overflow"
