@@ -11,7 +11,7 @@ from gradcli.analyses.screening import finite_positions, stop_on_nonfinite
 from gradcli.engine.engine import Engine
 from gradcli.engine.forms import Dense, spans, step_for
 from gradcli.engine.gradients import Gradients
-from gradcli.engine.pieces import Piece, assembled
+from gradcli.engine.pieces import Piece
 from gradcli.engine.tally import Tallies
 from gradcli.errors import InputError, counted
 from gradcli.precision import working
@@ -85,15 +85,9 @@ class Draws:
 
     def vectors(self, gradients: Gradients, scope: str) -> Iterator[tuple[str, list[int], Tensor]]:
         """A batch's vectors in bounded chunks: their name, their positions and (draws, length)."""
+        dtype = working(self._engine.session.dtype)
         for name, length in self.lengths(scope).items():
-            names = [name] if scope == "param" else list(self._engine.sizes)
+            sizes = {name: length} if scope == "param" else self._engine.sizes
             for span in spans(len(gradients), step_for(length, gradients.losses.device)):
-                parts = [self._flat(gradients, each, span) for each in names]
-                values = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+                values = gradients.joined(sizes, span, dtype)
                 yield name, gradients.positions[span.start : span.stop], values
-
-    def _flat(self, gradients: Gradients, name: str, span: range) -> Tensor:
-        size, dtype = self._engine.sizes[name], working(self._engine.session.dtype)
-        if not gradients.pieces[name]:
-            return gradients.losses.new_zeros(len(span), size, dtype=dtype)
-        return assembled(gradients.pieces[name], span, 0, size)

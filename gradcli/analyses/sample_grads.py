@@ -18,14 +18,18 @@ from gradcli.analyses.screening import nonfinite_note, require_some
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import listed, require_choice, require_count
 from gradcli.engine.engine import Engine
+from gradcli.engine.forms import spans, step_for
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.memory import require_rows
 from gradcli.engine.tally import Rows, Tally
 from gradcli.errors import InputError, listing, suggestion
 from gradcli.loading.problem import Options, Problem
+from gradcli.precision import working
 from gradcli.result import Result
 
 _ORDER = ("sample", "id", "name", "target", "prediction", "tokens", "loss", "grad_norm", "cosine")
+# For parameters this small on average, a write for each would cost more than joining them.
+_NARROW = 4096
 _ASCENDING = ("sample", "id", "name", "target", "prediction", "clip")
 
 
@@ -106,9 +110,18 @@ def _mean_gradient(engine: Engine) -> dict[str, Tensor]:
 
 
 def _write(file: TensorFile, engine: Engine, gradients: Gradients) -> None:
+    def rows(positions: list[int]) -> list[int]:
+        return np.searchsorted(engine.session.positions, positions).tolist()
+
+    width = sum(engine.sizes.values())
+    if file.joined and width <= _NARROW * len(engine.sizes):
+        for span in spans(len(gradients), step_for(width, gradients.losses.device)):
+            values = gradients.joined(engine.sizes, span, working(engine.session.dtype))
+            file.write(None, rows(gradients.positions[span.start : span.stop]), values)
+        return
     for name, size in engine.sizes.items():
         for positions, values in gradients.dense(name, size):
-            file.write(name, np.searchsorted(engine.session.positions, positions).tolist(), values)
+            file.write(name, rows(positions), values)
 
 
 class SampleRows(Rows):

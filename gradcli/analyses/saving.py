@@ -30,6 +30,8 @@ from gradcli.precision import working
 Destination = str | os.PathLike[str] | None
 
 _GATHERED_BYTES = 1 << 24
+# Linux caches larger writes in huge pages, which in a virtual machine took three times as long.
+_WRITTEN_BYTES = 1 << 17
 
 
 class TensorFile:
@@ -49,7 +51,7 @@ class TensorFile:
         dtype: torch.dtype,
         leading: tuple[int, ...],
     ) -> None:
-        self._file, self._dtype = file, working(dtype)
+        self._file, self._dtype, self.joined = file, working(dtype), joined
         count = 1 if rows is None else rows if isinstance(rows, int) else len(rows)
         width = self._dtype.itemsize
         self._runs = math.prod(leading) if joined else 1
@@ -64,10 +66,11 @@ class TensorFile:
         starts = accumulate(
             (size * (1 if joined else count) for size in sizes.values()), initial=file.tell()
         )
-        self._places = {
+        self._places: dict[str | None, tuple[int, int]] = {
             name: (start, row_bytes if joined else size)
             for (name, size), start in zip(sizes.items(), starts)
         }
+        self._places[None] = file.tell(), row_bytes
         self._data = range(file.tell(), file.tell() + count * self._runs * row_bytes)
 
     def allocate(self, name: Path) -> None:
@@ -101,10 +104,10 @@ class TensorFile:
         self._file.seek(offset)
         left = data.data.cast("B")
         while left:
-            left = left[self._file.write(left) :]
+            left = left[self._file.write(left[:_WRITTEN_BYTES]) :]
 
-    def write(self, name: str, rows: Sequence[int], values: Tensor) -> None:
-        """Store `values[i]` as row `rows[i]` of `name`."""
+    def write(self, name: str | None, rows: Sequence[int], values: Tensor) -> None:
+        """Store `values[i]` as row `rows[i]` of `name`; in a `joined` file, None names all."""
         start, stride = self._places[name]
         block = values.reshape(len(rows), self._runs, -1).to("cpu", self._dtype).contiguous()
         if stride == block[0, 0].nbytes and rows[-1] - rows[0] == len(rows) - 1 and _ascend(rows):

@@ -102,6 +102,16 @@ class Gradients:
                 values = assembled(self.pieces[name], span, 0, numel)
                 yield self.positions[span.start : span.stop], values
 
+    def joined(self, sizes: Mapping[str, int], span: range, dtype: torch.dtype) -> Tensor:
+        """Some samples' full gradients for the parameters of these sizes, as (samples, all)."""
+        parts = [
+            assembled(self.pieces[name], span, 0, size)
+            if self.pieces[name]
+            else self.losses.new_zeros(len(span), size, dtype=dtype)
+            for name, size in sizes.items()
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
 
 def _careful_squares(form: Form) -> Tensor:
     """Squared norms in float64, from the full gradient where even that cancels."""

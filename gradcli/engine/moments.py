@@ -57,14 +57,15 @@ class _Totals(Tally):
     go into plain float64 sums, in which the zeros elsewhere cost nothing.
     """
 
-    SUMS = ("_count", "_centred", "_sums", "_waiting")
+    SUMS = ("_count", "_centred", "_sums", "_waiting", "_filled")
 
     def __init__(self, numel: int, device: torch.device) -> None:
         self._numel, self._device = numel, device
         self._count = 0
         self._centred: Tensor | None = None
         self._sums: Tensor | None = None
-        self._waiting: list[tuple[Tensor, Tensor]] = []
+        self._waiting: dict[int, Tensor] = {}
+        self._filled = 0
 
     def _zeros(self) -> Tensor:
         return torch.zeros(2, self._numel, dtype=torch.float64, device=self._device)
@@ -75,31 +76,38 @@ class _Totals(Tally):
             if not whole or isinstance(part, Indexed):
                 self._sum(Piece(part, piece.start))
             elif isinstance(part, Outer) and part.left.shape[1] == 1:
-                self._wait(Outer(_compact(part.left), _compact(part.right)))
+                self._wait(part)
             elif isinstance(part, Dense) and part.numel <= _SMALL:
-                rows = _compact(part.values.reshape(part.count, 1, -1))
+                rows = part.values.reshape(part.count, 1, -1)
                 self._wait(Outer(rows, rows.new_ones(part.count, 1, 1)))
             else:
                 self._merge(part.count, spread_of(part))
 
     def _wait(self, form: Outer) -> None:
-        if self._waiting and form.shape != Outer(*self._waiting[0]).shape:
+        """Copy the factors into lasting buffers. Holding on to them would fragment the heap."""
+        width, held = sum(form.shape), max(4 * self._numel, _HELD)
+        room = min(_WAITING, step_for(width, self._device), held // width)
+        if 2 * form.count > room:
+            self._merge(form.count, spread_of(form))
+            return
+        if not self._waiting or form.shape != Outer(*self._waiting.values()).shape:
             self._flush()
-        self._waiting.append((form.left, form.right))
-        count = sum(len(left) for left, _ in self._waiting)
-        held = max(4 * self._numel, _HELD)
-        if count >= min(_WAITING, step_for(sum(form.shape), self._device), held // sum(form.shape)):
+            self._waiting = dict(enumerate(form.left.new_zeros(room, 1, n) for n in form.shape))
+        if self._filled + form.count > room:
             self._flush()
+        for buffer, factor in zip(self._waiting.values(), (form.left, form.right)):
+            buffer[self._filled : self._filled + form.count] = factor
+        self._filled += form.count
 
     def _flush(self) -> None:
-        if self._waiting:
-            sides, self._waiting = zip(*self._waiting), []
-            form = Outer(*(side[0] if len(side) == 1 else torch.cat(side) for side in sides))
+        if self._filled:
+            form, self._filled = Outer(*self._waiting.values()).take(range(self._filled)), 0
             self._merge(form.count, spread_of(form))
 
     def before_merging(self) -> None:
         """Take the deviations about the mean of all ranks, so that they add."""
         self._flush()
+        self._waiting = {}
         count = sum(ranks.exchanged("the counts of moments", self._count))
         if count:
             self._centred = self._zeros() if self._centred is None else self._centred
@@ -168,8 +176,3 @@ def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     if len(tensors[0]) <= step:
         return iter([tensors])
     return zip(*(tensor.split(step) for tensor in tensors))
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    """A factor can be a view of a much larger activation, which must not be kept alive."""
-    return tensor.clone() if tensor.untyped_storage().nbytes() > 2 * tensor.nbytes else tensor

@@ -41,7 +41,7 @@ def budget(shell):
     """The peak under `--memory`"""
     heading("Workload", "Command", "Time (s)", "Peak (MB)")
     for name, workload, usual in [("variance", "resnet18", 96), ("hessian-diag", "cnn", 128)]:
-        for command in (name, f"{name} --memory 1GB"):
+        for command in (name, f"{name} --memory 1.2GB"):
             arguments = shell, command, workload, shell.count(usual)
             shell.row((workload, f"`{command}`"), _run, *arguments)
 
@@ -60,6 +60,6 @@ def ranks(shell):
         (start_one, start_two), (one, two) = times(_BASE), times(count)
         return one, two, one / two, (one - start_one) / (two - start_two)
 
-    count = shell.count(6144)
+    count = shell.count(24576)
     heading("Command", "Samples", "One (s)", "Two (s)", "Speed-up", "Without start-up")
     shell.row(("`variance` of cnn", count), figures, count)
