@@ -1,7 +1,24 @@
 import os
+from dataclasses import replace
 
 import pytest
 import torch
+
+from gradcli.engine import choices
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="what `device: auto` means, such as cuda")
+
+
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    name, device_of = request.config.getoption("--device"), choices.device_of
+
+    def chosen(settings):
+        return device_of(replace(settings, device=name) if settings.device == "auto" else settings)
+
+    monkeypatch.setattr(choices, "device_of", chosen)
 
 
 @pytest.fixture(autouse=True)
