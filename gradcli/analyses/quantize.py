@@ -123,7 +123,7 @@ def _measured(
     """Each setting's levels and mean V per scored draw, those draws' mean ‖g‖², and Σvⱼ."""
     device, half = engine.session.device, drawn.count // 2
     engine.reserve(Moments.BYTES + 8, "The variance of the draws")
-    moments = Moments(engine.sizes, device, engine.session.dtype)
+    moments = Moments(engine)
 
     def histograms(stage: str, part: slice, edges: dict[Any, np.ndarray]) -> dict[Any, Magnitudes]:
         seen = {

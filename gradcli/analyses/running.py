@@ -25,7 +25,7 @@ def analyse(
 ) -> Result:
     """Run `body` on an engine for the problem, and add the setup line and the engine's notes.
 
-    `body` runs again from the start if a late batch shows that the samples need other batching.
+    `body` runs again from the start if a late batch shows that the samples need other treatment.
     Without `per_sample`, a loss that only exists for a whole batch is accepted.
     """
     if not isinstance(problem, Problem):
@@ -44,6 +44,7 @@ def analyse(
                 break
             except Restart as restart:
                 behaviour, most = restart.behaviour, restart.most
+                session.sums_plainly &= not restart.centred
     result.setup = _setup(session)
     result.notes = [*problem.notes, *_engine_notes(engine), *result.notes]
     return result

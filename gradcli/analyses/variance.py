@@ -76,7 +76,7 @@ def variance(
 def empty_moments(engine: Engine) -> Moments:
     """Totals for every parameter, if there is room for them."""
     engine.reserve(Moments.BYTES, "The mean and variance")
-    return Moments(engine.sizes, engine.session.device, engine.session.dtype)
+    return Moments(engine)
 
 
 class Views:

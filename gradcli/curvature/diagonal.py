@@ -12,7 +12,7 @@ from torch import Tensor
 from gradcli.curvature.guard import Guard
 from gradcli.curvature.planning import Job, Planner, speed
 from gradcli.curvature.products import Autograd, Differences
-from gradcli.curvature.terms import Diagonals, Tick, add_into, squares_of
+from gradcli.curvature.terms import Diagonals, Tick, add_into, add_squares
 from gradcli.engine.engine import Engine
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.session import Run
@@ -41,9 +41,7 @@ def empirical_fisher(engine: Engine, positions: np.ndarray) -> Iterator[tuple[st
     tally = Totals()
 
     def add(gradients: Gradients) -> None:
-        for name, pieces in gradients.pieces.items():
-            if (squares := squares_of(pieces, engine.sizes[name])) is not None:
-                tally.add(name, squares)
+        add_squares(tally.sums, gradients.pieces, engine.sizes)
 
     engine.fold_gradients("squared gradients", positions, tally, add)
     totals = tally.sums

@@ -13,11 +13,11 @@ from gradcli.curvature.products import Operator, hessian_product
 from gradcli.curvature.single_rows import SingleRows, along_chain
 from gradcli.engine.backward import batched, pulled_back, unit_columns
 from gradcli.engine.cut import Cut
-from gradcli.engine.forms import Indexed
+from gradcli.engine.forms import Form
 from gradcli.engine.graph import Edge, shape_of
 from gradcli.engine.loop import plain_gradients
 from gradcli.engine.pieces import Piece
-from gradcli.engine.spreads import summed_squares
+from gradcli.engine.powers import LIFT, add_powers, in_range
 from gradcli.precision import widened
 
 Diagonals = dict[str, Tensor]
@@ -54,21 +54,29 @@ def add_into(totals: Diagonals, parts: Mapping[str, Tensor], sign: int = 1) -> N
             totals[name] = part if sign == 1 else -part
 
 
-def squares_of(pieces: Sequence[Piece], size: int) -> Tensor | None:
-    """Σᵢ gᵢ² in float64, flat."""
+def add_squares(
+    totals: Diagonals, pieces: Mapping[str, list[Piece]], sizes: Mapping[str, int], sign: int = 1
+) -> None:
+    """Add each parameter's Σᵢ gᵢ² to its flat float64 total."""
+    placed = [(name, piece) for name, own in pieces.items() for piece in own]
+    if not placed:
+        return
+    lifted = [_lifted_squares(piece.form) for _, piece in placed]
+    sound = in_range(torch.stack([squares.max() for squares in lifted])).tolist()
+    for (name, piece), squares, fine in zip(placed, lifted, sound):
+        if not (fine or squares.dtype == torch.float64):
+            squares = _lifted_squares(piece.form.double())
+        if name not in totals:
+            totals[name] = squares.new_zeros(sizes[name], dtype=torch.float64)
+        totals[name][piece.start : piece.stop].add_(squares, alpha=sign / LIFT**2)
+
+
+def _lifted_squares(form: Form) -> Tensor:
     total = None
-    for piece in pieces:
-        for part in piece.form.parts():
-            if isinstance(part, Indexed):
-                rows = part.coalesced().values.flatten(0, 1).double().square_()
-                squares = rows.new_zeros(part.shape).index_add_(0, part.index.flatten(), rows)
-            else:
-                squares = summed_squares(part)
-            if total is None and part.numel == size:
-                total = squares.flatten()
-            else:
-                total = squares.new_zeros(size) if total is None else total
-                total[piece.start : piece.stop] += squares.flatten()
+    for part in form.parts():
+        total = part.like.new_zeros(form.numel) if total is None else total
+        add_powers(part, total.view(part.shape))
+    assert total is not None
     return total
 
 
@@ -119,9 +127,7 @@ class ByRules(GaussNewton):
                     at_outputs.setdefault(edge, torch.zeros_like(grad)).addcmul_(
                         grad, grad, value=sign
                     )
-            for name, pieces in self.cut.under(grads, others).items():
-                if (squares := squares_of(pieces, self.sizes[name])) is not None:
-                    add_into(totals, {name: squares}, sign)
+            add_squares(totals, self.cut.under(grads, others), self.sizes, sign)
         reached = [name for name in single if self.rows.edges[name] in at_outputs]
         return totals | self.rows.diagonals(at_outputs, reached)
 

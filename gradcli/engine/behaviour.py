@@ -38,15 +38,18 @@ class Behaviour:
 
 
 class Restart(Recoverable):
-    """A batch showed that the samples need other batching, after some of them were counted.
+    """A batch showed that the samples need other treatment, after some of them were counted.
 
     Attributes:
         most: The largest batch to use, where memory ran out.
+        centred: Whether it was plain sums that failed, in taking a variance.
     """
 
-    def __init__(self, behaviour: Behaviour | None, most: int = sys.maxsize) -> None:
-        super().__init__(behaviour, most)
-        self.behaviour, self.most = behaviour, most
+    def __init__(
+        self, behaviour: Behaviour | None, most: int = sys.maxsize, centred: bool = False
+    ) -> None:
+        super().__init__(behaviour, most, centred)
+        self.behaviour, self.most, self.centred = behaviour, most, centred
 
 
 class _Outcome(NamedTuple):

@@ -104,7 +104,8 @@ class Engine:
         given: Any = None,
     ) -> None:
         """`Passes.fold`, for work that is not a batch at a time."""
-        self._passes.fold(stage, units, tallies, work, (repr(self.batches.behaviour), given))
+        treatment = repr((self.batches.behaviour, self.session.sums_plainly))
+        self._passes.fold(stage, units, tallies, work, (treatment, given))
 
     def fold_gradients(
         self, stage: str, positions: np.ndarray, tallies: Tallies, add: Callable[[Gradients], None]

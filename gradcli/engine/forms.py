@@ -57,6 +57,11 @@ class Form(ABC):
     def shape(self) -> tuple[int, int]: ...
 
     @property
+    @abstractmethod
+    def like(self) -> Tensor:
+        """Some tensor of the gradients' type, on their device."""
+
+    @property
     def numel(self) -> int:
         return self.shape[0] * self.shape[1]
 
@@ -112,6 +117,10 @@ class Dense(Form):
     def shape(self) -> tuple[int, int]:
         return self.values.shape[1], self.values.shape[2]
 
+    @property
+    def like(self) -> Tensor:
+        return self.values
+
     def take(self, samples: Picks) -> "Dense":
         return Dense(pick(self.values, samples))
 
@@ -145,6 +154,10 @@ class Outer(Form):
     @property
     def shape(self) -> tuple[int, int]:
         return self.left.shape[2], self.right.shape[2]
+
+    @property
+    def like(self) -> Tensor:
+        return self.left
 
     def take(self, samples: Picks) -> "Outer":
         return Outer(pick(self.left, samples), pick(self.right, samples))
@@ -199,6 +212,10 @@ class Indexed(Form):
     def shape(self) -> tuple[int, int]:
         return self.height, self.values.shape[2]
 
+    @property
+    def like(self) -> Tensor:
+        return self.values
+
     def coalesced(self) -> "Indexed":
         """The same gradients, with all that a sample adds to a row in one entry (others zero)."""
         ordered, order = self.index.sort(1)
@@ -250,6 +267,10 @@ class Tied(Form):
     def shape(self) -> tuple[int, int]:
         return self.outer.shape
 
+    @property
+    def like(self) -> Tensor:
+        return self.outer.like
+
     def take(self, samples: Picks) -> "Tied":
         return Tied(self.outer.take(samples), self.indexed.take(samples))
 
@@ -297,6 +318,10 @@ class Lazy(Form):
     @property
     def shape(self) -> tuple[int, int]:
         return self.matrix
+
+    @property
+    def like(self) -> Tensor:
+        return self.make(self.samples[:1]).like
 
     def _chunks(self) -> Iterator[Picks]:
         balanced = math.ceil(self.count / math.ceil(self.count / self.step))

@@ -1,37 +1,49 @@
 """The running mean and variance of every coordinate, in memory that does not grow with the data.
 
 Batches merge in float64, by Chan, Golub and LeVeque's update of a mean and its squared deviations.
+A parameter's first gradients are taken about their own mean. If they show that plain sums of the
+gradients and their squares would do, the rest are taken so, which is faster. Should those sums
+cancel or leave their range all the same, the analysis starts again without them.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from gradcli import ranks
-from gradcli.engine.forms import Dense, Indexed, Outer, step_for
+from gradcli.engine.behaviour import Restart
+from gradcli.engine.engine import Engine
+from gradcli.engine.forms import Form, Indexed, step_for
 from gradcli.engine.pieces import Piece
-from gradcli.engine.spreads import Spread, spread_of
+from gradcli.engine.powers import LIFT, add_powers, in_range
+from gradcli.engine.spreads import CANCELLED, Spread, spread_of
 from gradcli.engine.tally import Tally
 from gradcli.precision import working
 
-# Small forms wait until they have this many samples, as each merge is a pass over the totals.
-_WAITING = 1024
-# Dense gradients of `_SMALL` elements wait too. What waits may be `_HELD`, or the totals' size.
-_SMALL, _HELD = 1 << 11, 1 << 16
+# Among fewer gradients than this, some coordinate of a large model cancels by chance.
+_TELLING = 16
+# Plain sums move into float64 after this many additions.
+_ADDITIONS = 64
+# Lifted squares under this may have underflowed, and say nothing about cancellation.
+_FAINT = 1e-30
 
 
 class Moments(Tally):
-    """Totals for the parameters of the given sizes."""
+    """Totals for every parameter."""
 
     SUMS = ("count", "_totals")
     BYTES = 24
-    """For each weight: its totals, and one batch's figures."""
+    """For each weight: its totals, and the latest batches' figures."""
 
-    def __init__(self, sizes: Mapping[str, int], device: torch.device, dtype: torch.dtype) -> None:
-        self.count = 0
-        self._totals = {name: _Totals(size, device) for name, size in sizes.items()}
-        self._rounding = torch.finfo(working(dtype)).eps
+    def __init__(self, engine: Engine) -> None:
+        session, self._batches = engine.session, engine.batches
+        self.count, self._settled = 0, False
+        self._totals = {
+            name: _Totals(size, session.device, session.sums_plainly)
+            for name, size in engine.sizes.items()
+        }
+        self._rounding = torch.finfo(working(session.dtype)).eps
 
     def add(self, pieces: Mapping[str, list[Piece]], count: int) -> None:
         """Take in `count` more gradients."""
@@ -42,30 +54,34 @@ class Moments(Tally):
 
     def pop(self, name: str) -> tuple[Tensor, Tensor]:
         """A parameter's flat mean and variance (divisor count − 1), releasing its totals."""
+        if not self._settled and any(totals.failed() for totals in self._totals.values()):
+            raise Restart(self._batches.behaviour, self._batches.most, centred=True)
+        self._settled = True
         mean, deviations = self._totals.pop(name).finished(self.count)
-        variance = deviations.div_(self.count - 1)
         # Equal gradients differ by rounding from one place in a batch to another.
-        for m, v in _chunks(mean, variance):
-            v.masked_fill_(v <= (m * (4 * self._rounding)).square_(), 0)
-        return mean, variance
+        for m, v in _chunks(mean, deviations):
+            v.div_(self.count - 1).masked_fill_(v <= (m * (4 * self._rounding)).square_(), 0)
+        return mean, deviations
 
 
 class _Totals(Tally):
     """One parameter's totals.
 
     Gradients that cover the parameter are merged about their mean. Those that touch a part of it
-    go into plain float64 sums, in which the zeros elsewhere cost nothing.
+    go into float64 sums, in which the zeros elsewhere cost nothing.
     """
 
-    SUMS = ("_count", "_centred", "_sums", "_waiting", "_filled")
+    SUMS = ("_count", "_centred", "_sums", "_recent", "_recent_count", "_additions")
+    MAXIMA = ("_plain", "_failed")
 
-    def __init__(self, numel: int, device: torch.device) -> None:
+    def __init__(self, numel: int, device: torch.device, may_be_plain: bool) -> None:
         self._numel, self._device = numel, device
-        self._count = 0
+        self._count = self._recent_count = self._additions = 0
         self._centred: Tensor | None = None
         self._sums: Tensor | None = None
-        self._waiting: dict[int, Tensor] = {}
-        self._filled = 0
+        self._recent: Tensor | None = None  # lifted plain sums, in the gradients' own type
+        self._plain = None if may_be_plain else False
+        self._failed = False
 
     def _zeros(self) -> Tensor:
         return torch.zeros(2, self._numel, dtype=torch.float64, device=self._device)
@@ -75,39 +91,50 @@ class _Totals(Tally):
         for part in piece.form.parts():
             if not whole or isinstance(part, Indexed):
                 self._sum(Piece(part, piece.start))
-            elif isinstance(part, Outer) and part.left.shape[1] == 1:
-                self._wait(part)
-            elif isinstance(part, Dense) and part.numel <= _SMALL:
-                rows = part.values.reshape(part.count, 1, -1)
-                self._wait(Outer(rows, rows.new_ones(part.count, 1, 1)))
+            elif self._is_plain():
+                self._add_plainly(part)
             else:
                 self._merge(part.count, spread_of(part))
 
-    def _wait(self, form: Outer) -> None:
-        """Copy the factors into lasting buffers. Holding on to them would fragment the heap."""
-        width, held = sum(form.shape), max(4 * self._numel, _HELD)
-        room = min(_WAITING, step_for(width, self._device), held // width)
-        if 2 * form.count > room:
-            self._merge(form.count, spread_of(form))
-            return
-        if not self._waiting or form.shape != Outer(*self._waiting.values()).shape:
+    def _is_plain(self) -> bool:
+        if self._plain is None and self._count >= _TELLING and self._centred is not None:
+            pairs = _chunks(*self._centred)
+            runs = ((torch.addcmul(d, m, m, value=self._count), d) for m, d in pairs)
+            self._plain = _would_do(runs, 2 * CANCELLED, 1)
+        return bool(self._plain)
+
+    def _add_plainly(self, form: Form) -> None:
+        if self._recent is not None and self._recent.dtype != form.like.dtype:
             self._flush()
-            self._waiting = dict(enumerate(form.left.new_zeros(room, 1, n) for n in form.shape))
-        if self._filled + form.count > room:
+        if self._recent is None:
+            self._recent = form.like.new_zeros(2, self._numel)
+        sums, squares = self._recent.view(2, *form.shape)
+        add_powers(form, squares, sums)
+        self._recent_count += form.count
+        self._additions += 1
+        if self._additions == _ADDITIONS:
             self._flush()
-        for buffer, factor in zip(self._waiting.values(), (form.left, form.right)):
-            buffer[self._filled : self._filled + form.count] = factor
-        self._filled += form.count
 
     def _flush(self) -> None:
-        if self._filled:
-            form, self._filled = Outer(*self._waiting.values()).take(range(self._filled)), 0
-            self._merge(form.count, spread_of(form))
+        """Merge the plain sums, and see that their rounding is small beside all the deviations."""
+        if self._recent is None or self._centred is None:
+            return
+        count, lift = self._recent_count, self._centred.new_full((), LIFT)
+        (mean, squares), self._recent = self._recent, None
+        self._recent_count = self._additions = 0
+        mean /= count
+        self._merge(count, Spread(mean, torch.addcmul(squares, mean, mean, value=-count), lift))
+        runs = ((own.double(), all_) for own, all_ in _chunks(squares, self._centred[1]))
+        self._failed |= not _would_do(runs, CANCELLED / 4, LIFT)
+
+    def failed(self) -> bool:
+        """Whether plain sums have spoiled the totals."""
+        self._flush()
+        return self._failed
 
     def before_merging(self) -> None:
         """Take the deviations about the mean of all ranks, so that they add."""
         self._flush()
-        self._waiting = {}
         count = sum(ranks.exchanged("the counts of moments", self._count))
         if count:
             self._centred = self._zeros() if self._centred is None else self._centred
@@ -153,7 +180,6 @@ class _Totals(Tally):
 
     def finished(self, count: int) -> tuple[Tensor, Tensor]:
         """The mean and summed squared deviations over `count` gradients, absent ones being zero."""
-        self._flush()
         sums = self._sums
         if sums is None and self._count == count and self._centred is not None:
             return self._centred[0], self._centred[1]
@@ -170,8 +196,21 @@ class _Totals(Tally):
         return self._centred[0], self._centred[1]
 
 
+def _would_do(runs: Iterable[tuple[Tensor, Tensor]], share: float, lift: float) -> bool:
+    """Whether the deviations are in range, and everywhere at least `share` of the squares.
+
+    Each run has the squares of some gradients times `lift`, and their deviations as they are.
+    """
+    figures = [
+        torch.stack([squares.sub(deviations, alpha=lift**2 / share).max(), deviations.max()])
+        for squares, deviations in runs
+    ]
+    excess, largest = torch.stack(figures).amax(0)
+    return bool((excess * (LIFT / lift) ** 2 < _FAINT) & in_range(largest * LIFT**2))
+
+
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Matching runs of flat float64 tensors, short enough to stay in cache."""
+    """Matching runs of flat tensors, short enough to stay in cache."""
     step = step_for(4, tensors[0].device, cached=True)
     if len(tensors[0]) <= step:
         return iter([tensors])

@@ -5,16 +5,16 @@ after scaling by a power of two so that float32 squares neither underflow nor ov
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradcli.engine.forms import Dense, Form, Indexed, Outer, Tied, spans, step_for
+from gradcli.engine.forms import Dense, Form, Outer, Tied, step_for
+from gradcli.engine.powers import LIFT, add_powers, looked_up_rows, tiles
 
-# Where the deviations are less than this share of the squares, their difference is not trusted.
-_CANCELLED = 1e-2
+CANCELLED = 1e-2
+"""Deviations under this share of the squares have lost too many digits, if taken from sums."""
 
 
 class Spread(NamedTuple):
@@ -28,123 +28,79 @@ class Spread(NamedTuple):
 def spread_of(form: Form) -> Spread:
     """For a `Dense`, `Outer` or `Tied` form."""
     if isinstance(form, Dense):
-        scale = _scale(form.values)
+        if form.count == 1:
+            mean = form.values[0]
+            return Spread(mean, torch.zeros_like(mean), mean.new_ones((), dtype=torch.float64))
+        scale = _scale(form.values, 20)
         return Spread(*_centred(form.values * scale), scale)
     if isinstance(form, Tied):
         return _tied(form)
     assert isinstance(form, Outer)
-    if form.left.shape[1] == 1:
-        return _single_rows(form)
-    scale = _scale(form.left)
-    mean, deviations = _tiled(form.left * scale, form.right)
-    return Spread(mean, deviations, scale)
+    left, right = _scale(form.left, -5), _scale(form.right, -5)
+    small = Outer(form.left * left, form.right * right)
+    return Spread(
+        *(_single_rows if form.left.shape[1] == 1 else _tiled)(small), left * right * LIFT
+    )
 
 
-def summed_squares(form: Form) -> Tensor:
-    """Σᵢ gᵢ², coordinate by coordinate, in float64. For the same forms as `spread_of`."""
-    if isinstance(form, Outer) and form.left.shape[1] > 1:
-        scale = _scale(form.left)
-        (squares,) = _tiled(form.left * scale, form.right, _squared)
-    else:
-        mean, squares, scale = spread_of(form)
-        squares.addcmul_(mean, mean, value=form.count)
-    return squares.double().div_(scale.square())
-
-
-def _single_rows(form: Outer) -> Spread:
-    """With one row per sample, Σg = LᵀR and Σg² = (L∘L)ᵀ(R∘R): no gradient is ever formed.
-
-    Rows of the matrix in which that difference cancels are done again in full.
-    """
-    count, scale, right = form.count, _scale(form.left), form.right[:, 0]
-    left = form.left[:, 0] * scale
-    mean = (left.T @ right).div_(count)
-    squares = left.mul_(left).T @ (right * right)
-    deviations = torch.addcmul(squares, mean, mean, value=-count)
-    margin = squares.mul_(_CANCELLED).sub_(deviations).amax(1)
+def _single_rows(form: Outer) -> tuple[Tensor, Tensor]:
+    """From plain sums, for which no gradient is formed; in full only for rows that cancel."""
+    squares, mean = form.left.new_zeros(2, *form.shape)
+    add_powers(form, squares, mean)
+    mean /= form.count
+    deviations = torch.addcmul(squares, mean, mean, value=-form.count)
+    margin = squares.mul_(CANCELLED).sub_(deviations).amax(1)
     (doubted,) = (~(margin <= 0)).nonzero(as_tuple=True)
     if len(doubted):
-        mean[doubted], deviations[doubted] = _tiled(form.left[..., doubted] * scale, form.right)
-    return Spread(mean, deviations, scale)
+        mean[doubted], deviations[doubted] = _tiled(Outer(form.left[..., doubted], form.right))
+    return mean, deviations
 
 
-def _scale(*tensors: Tensor) -> Tensor:
-    """A power of two that brings the largest element near 2²⁰."""
-    ends = [end for tensor in tensors for end in _in_memory_order(tensor).aminmax()]
-    exponent = torch.frexp(torch.stack(ends).abs().max()).exponent
-    return torch.exp2((20 - exponent).clamp(-120, 120).double())
+def _scale(tensor: Tensor, power: int) -> Tensor:
+    """A power of two that brings the largest element near 2 to the `power`."""
+    in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    exponent = torch.frexp(torch.stack(in_memory_order.aminmax()).abs().max()).exponent
+    return torch.exp2((power - exponent).clamp(-120, 120).double())
 
 
-def _in_memory_order(tensor: Tensor) -> Tensor:
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-
-
-def _lanes(block: Tensor) -> Tensor:
-    """The samples in one run per thread.
+def _summed(block: Tensor) -> Tensor:
+    """The sum over the sample axis, as a product, in one run of samples per thread.
 
     Each thread then sums those that it has just computed: reading another core's cache took longer
     than the products themselves.
     """
     lanes = math.gcd(len(block), torch.get_num_threads())
-    return block.reshape(lanes, len(block) // lanes, -1)
-
-
-def _summed(lanes: Tensor) -> Tensor:
-    """The sum over all samples. As a product, it is faster than `sum`."""
-    return (lanes.new_ones(len(lanes), 1, lanes.shape[1]) @ lanes).sum((0, 1))
-
-
-def _squared(block: Tensor) -> tuple[Tensor]:
-    """The sum of squares over the sample axis of a scratch `block`."""
-    return (_summed(_lanes(block.mul_(block))).view(block.shape[1:]),)
+    runs = block.reshape(lanes, len(block) // lanes, -1)
+    return (runs.new_ones(lanes, 1, runs.shape[1]) @ runs).sum((0, 1)).view(block.shape[1:])
 
 
 def _centred(block: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and summed squared deviations over the sample axis of a scratch `block`."""
-    mean = _summed(_lanes(block)).view(block.shape[1:]).div_(len(block))
-    return mean, *_squared(block.sub_(mean))
+    mean = _summed(block).div_(len(block))
+    return mean, _summed(block.sub_(mean).mul_(block))
 
 
-def _tiled(
-    left: Tensor, right: Tensor, reduce: Callable[[Tensor], tuple[Tensor, ...]] = _centred
-) -> list[Tensor]:
-    """Reduce all samples' gradients for one tile of the matrix at a time, in one reused buffer."""
-    count, height, width = len(left), left.shape[2], right.shape[2]
-    area = step_for(count, left.device)
-    columns = min(width, max(1, math.isqrt(2 * area) // 16 * 16, area // height))
-    columns = _even(width, columns)
-    rows = _even(height, max(1, area // columns))
-    buffer = left.new_empty(count * rows * columns)
-    results: list[Tensor] = []
-    for across in spans(width, columns):
-        for down in spans(height, rows):
-            i, j = slice(down.start, down.stop), slice(across.start, across.stop)
-            tile = buffer[: count * len(down) * len(across)].view(count, len(down), -1)
-            torch.bmm(left[..., i].mT, right[..., j], out=tile)
-            parts = reduce(tile)
-            results = results or [left.new_empty(height, width) for _ in parts]
-            for result, part in zip(results, parts):
-                result[i, j] = part
-    return results
-
-
-def _even(length: int, most: int) -> int:
-    """About `most`, but such that the last piece of `length` is not a sliver."""
-    piece = math.ceil(length / math.ceil(length / most))
-    return min(length, piece + (-piece % 16 if piece > 64 else 0))
+def _tiled(form: Outer) -> tuple[Tensor, Tensor]:
+    """`_centred` of the lifted gradients, for one tile of the matrix at a time."""
+    left, right = form.left.mT, form.right
+    area = min(form.numel, step_for(2 * form.count, left.device))
+    buffer = left.new_empty(form.count * area)
+    mean, deviations = left.new_empty(2, *form.shape)
+    for i, j in tiles(form.shape, area):
+        shape = form.count, *mean[i, j].shape
+        tile = buffer[: math.prod(shape)].view(shape)
+        tile.baddbmm_(left[:, i], right[..., j], beta=0, alpha=LIFT)
+        mean[i, j], deviations[i, j] = _centred(tile)
+    return mean, deviations
 
 
 def _tied(form: Tied) -> Spread:
     """The products' spread, with the rows that were also looked up done again in full."""
-    table, right = form.indexed, form.outer.right
-    scale = _scale(form.outer.left, table.values)
-    left, values = form.outer.left * scale, table.values * scale
-    mean, deviations = _tiled(left, right)
-    rows, places = table.index.unique(return_inverse=True)
-    for span in spans(len(rows), step_for(form.count * form.shape[1], left.device)):
-        chosen = rows[span.start : span.stop]
-        inside = (places >= span.start) & (places < span.stop)
-        lookups = Indexed((places - span.start) * inside, values * inside[..., None], len(span))
-        block = Tied(Outer(left[..., chosen], right), lookups).dense()
-        mean[chosen], deviations[chosen] = _centred(block)
+    mean, deviations, own = spread_of(form.outer)
+    scale = own.minimum(_scale(form.indexed.values, 40))
+    if scale < own:
+        mean.mul_(scale / own)
+        deviations.mul_((scale / own).square())
+    for rows, dense in looked_up_rows(form):
+        mean[rows], deviations[rows] = _centred(dense.values * scale)
     return Spread(mean, deviations, scale)
