@@ -6,7 +6,7 @@ gradients and their squares would do, the rest are taken so, which is faster. Sh
 cancel or leave their range all the same, the analysis starts again without them.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -72,7 +72,7 @@ class _Totals(Tally):
     """
 
     SUMS = ("_count", "_centred", "_sums", "_recent", "_recent_count", "_additions")
-    MAXIMA = ("_plain", "_failed")
+    MAXIMA = ("_plain",)
 
     def __init__(self, numel: int, device: torch.device, may_be_plain: bool) -> None:
         self._numel, self._device = numel, device
@@ -81,7 +81,6 @@ class _Totals(Tally):
         self._sums: Tensor | None = None
         self._recent: Tensor | None = None  # lifted plain sums, in the gradients' own type
         self._plain = None if may_be_plain else False
-        self._failed = False
 
     def _zeros(self) -> Tensor:
         return torch.zeros(2, self._numel, dtype=torch.float64, device=self._device)
@@ -97,10 +96,8 @@ class _Totals(Tally):
                 self._merge(part.count, spread_of(part))
 
     def _is_plain(self) -> bool:
-        if self._plain is None and self._count >= _TELLING and self._centred is not None:
-            pairs = _chunks(*self._centred)
-            runs = ((torch.addcmul(d, m, m, value=self._count), d) for m, d in pairs)
-            self._plain = _would_do(runs, 2 * CANCELLED, 1)
+        if self._plain is None and self._count >= _TELLING:
+            self._plain = self._sums_would_do(2 * CANCELLED)
         return bool(self._plain)
 
     def _add_plainly(self, form: Form) -> None:
@@ -116,7 +113,6 @@ class _Totals(Tally):
             self._flush()
 
     def _flush(self) -> None:
-        """Merge the plain sums, and see that their rounding is small beside all the deviations."""
         if self._recent is None or self._centred is None:
             return
         count, lift = self._recent_count, self._centred.new_full((), LIFT)
@@ -124,13 +120,21 @@ class _Totals(Tally):
         self._recent_count = self._additions = 0
         mean /= count
         self._merge(count, Spread(mean, torch.addcmul(squares, mean, mean, value=-count), lift))
-        runs = ((own.double(), all_) for own, all_ in _chunks(squares, self._centred[1]))
-        self._failed |= not _would_do(runs, CANCELLED / 4, LIFT)
+
+    def _sums_would_do(self, share: float) -> bool:
+        """Whether the deviations are in range, and everywhere at least `share` of the squares."""
+        assert self._centred is not None
+        figures = [
+            torch.stack([d.mul(1 - 1 / share).addcmul_(m, m, value=self._count).max(), d.max()])
+            for m, d in _chunks(*self._centred)
+        ]
+        excess, largest = torch.stack(figures).amax(0) * LIFT**2
+        return bool((excess < _FAINT) & in_range(largest))
 
     def failed(self) -> bool:
         """Whether plain sums have spoiled the totals."""
         self._flush()
-        return self._failed
+        return bool(self._plain) and not self._sums_would_do(CANCELLED / 4)
 
     def before_merging(self) -> None:
         """Take the deviations about the mean of all ranks, so that they add."""
@@ -156,7 +160,7 @@ class _Totals(Tally):
             return
         chunks = _chunks(*self._centred, spread.mean.flatten(), spread.deviations.flatten())
         for mean, deviations, new_mean, new_deviations in chunks:
-            shift = new_mean.double().mul_(unscale).sub_(mean)
+            shift = new_mean.to(torch.float64, copy=True).mul_(unscale).sub_(mean)
             mean.add_(shift, alpha=count / total)
             deviations.addcmul_(shift, shift, value=self._count * count / total)
             deviations.addcmul_(new_deviations.double(), square)
@@ -194,19 +198,6 @@ class _Totals(Tally):
             return sums[0], sums[1]
         self._merge(rest, Spread(sums[0], sums[1], sums.new_ones(())))
         return self._centred[0], self._centred[1]
-
-
-def _would_do(runs: Iterable[tuple[Tensor, Tensor]], share: float, lift: float) -> bool:
-    """Whether the deviations are in range, and everywhere at least `share` of the squares.
-
-    Each run has the squares of some gradients times `lift`, and their deviations as they are.
-    """
-    figures = [
-        torch.stack([squares.sub(deviations, alpha=lift**2 / share).max(), deviations.max()])
-        for squares, deviations in runs
-    ]
-    excess, largest = torch.stack(figures).amax(0)
-    return bool((excess * (LIFT / lift) ** 2 < _FAINT) & in_range(largest * LIFT**2))
 
 
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

@@ -226,3 +226,33 @@ def test_nonfinite_samples_stop_the_run_unless_skipped(bad, draw_size, tmp_path,
 def test_bad_options(options):
     with pytest.raises(gradcli.InputError):
         gradcli.variance(given(np.eye(3)), **options)
+
+
+LATE_CHANGES = {
+    "none": lambda draws: draws,
+    "steady": lambda draws: 1e4 + draws,
+    "huge": lambda draws: 1e15 * draws,
+}
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("change", LATE_CHANGES)
+def test_gradients_that_change_after_the_first_batches(change, rows, tmp_path):
+    """The first 20 allow plain sums, in which the others would cancel or overflow."""
+    draws = torch.randn(20_000, 3).numpy()
+    draws[20:, 1] = LATE_CHANGES[change](draws[20:, 1])
+    gradcli.variance(given(draws, torch.float32, rows, batch_size=20), save=tmp_path / "m.npy")
+    mean, variance = np.load(tmp_path / "m.npy")
+    draws = draws.astype(float)
+    np.testing.assert_allclose(variance, draws.var(0, ddof=1), 1e-5)
+    np.testing.assert_array_less(abs(mean - draws.mean(0)), 1e-5 * draws.std(0))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("scale", [1e-18, 1e-9, 1, 1e9, 1e18])
+def test_every_coordinate_of_later_batches_at_any_scale(scale, rows, tmp_path):
+    draws = (scale * torch.randn(300, 4) * torch.tensor([1, 1e-3, 1e-6, 0])).numpy()
+    table = gradcli.variance(
+        given(draws, torch.float32, rows, batch_size=20), "bucket", bucket_size=1
+    ).table
+    np.testing.assert_allclose(table["variance"], draws.astype(float).var(0, ddof=1), 1e-5)
