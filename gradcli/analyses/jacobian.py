@@ -18,7 +18,7 @@ from gradcli.analyses.screening import nonfinite_note, require_some
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import listed, require_choice
 from gradcli.curvature.jacobians import Block, Jacobians
-from gradcli.curvature.singular import rank_threshold, singular_values
+from gradcli.curvature.singular import singular_values
 from gradcli.curvature.taps import JacobianSession
 from gradcli.engine.engine import Engine
 from gradcli.engine.memory import require_rows
@@ -64,7 +64,7 @@ def jacobian(
     def body(engine: Engine) -> Result:
         session = engine.session
         assert isinstance(session, JacobianSession)
-        first, totals = Jacobians(engine, chosen), Totals()
+        first, totals = Jacobians(engine, chosen, by != "sample" or save is not None), Totals()
         rows = _Features(session, first, chosen) if by == "feature" else _Norms(session, by)
         shapes = {name: first.outputs + shape for name, shape in first.inputs.items()}
         with saving(session, save, len(session.positions), shapes, first.outputs) as file:
@@ -127,10 +127,14 @@ class _Norms(Tally):
         for number, matrices in enumerate(
             block.parts().values() if self._names else [block.matrices]
         ):
-            values = singular_values(
-                matrices if finite.all() else matrices.where(finite[:, None, None], 0)
+            columns = (
+                matrices.shape[2] if self._names else sum(map(math.prod, block.inputs.values()))
             )
-            rank = (values > rank_threshold(matrices) * values[:, :1]).sum(1)
+            threshold = max(matrices.shape[1], columns) * torch.finfo(matrices.dtype).eps
+            values = singular_values(
+                matrices if finite.all() else matrices.where(finite[:, None, None], 0), threshold
+            )
+            rank = (values > threshold * values[:, :1]).sum(1)
             figures = torch.stack([values.norm(dim=1), values[:, 0], rank], 1)
             self._figures[places, number] = figures.where(finite[:, None], np.nan).cpu().numpy()
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradcli.curvature.factors import signs_like
+from gradcli.curvature.narrowing import Narrowing
 from gradcli.curvature.planning import HOUR, speed
 from gradcli.curvature.products import joined, real_size
 from gradcli.curvature.structure import operation, work
@@ -28,7 +29,7 @@ _AT_ONCE = 1 << 23
 
 
 class Block(NamedTuple):
-    """The Jacobians of some samples, as (samples, outputs, inputs).
+    """The Jacobians of some samples, as (samples, outputs, inputs); fewer columns if narrowed.
 
     Attributes:
         outputs: The shape of one sample's outputs.
@@ -48,12 +49,14 @@ class Block(NamedTuple):
 class Jacobians:
     """Every sample's Jacobian; with `outputs`, only that of those flat outputs.
 
+    Without `entries`, any matrices with the same singular values may stand in for them.
+
     Attributes:
         outputs: The shape of the outputs of the first sample, which is the longest known.
         inputs: The shapes of its inputs.
     """
 
-    def __init__(self, engine: Engine, outputs: Sequence[int] | None) -> None:
+    def __init__(self, engine: Engine, outputs: Sequence[int] | None, entries: bool) -> None:
         session, batches = engine.session, engine.batches
         assert isinstance(session, JacobianSession)
         self._engine, self._chosen, self._wrt = engine, outputs, session.wrt
@@ -61,6 +64,8 @@ class Jacobians:
         first = batches.plan(session.positions)[0][: 1 + batches.behaviour.in_batch]
         run = session.forward(session.read(first.tolist()))
         self.outputs, self.inputs = _shapes(run, outputs, session.wrt)
+        rows = len(session.positions) * math.prod(self.outputs)
+        self._narrowing = Narrowing(rows) if self._together and not entries else None
         fitting = self._fitting(run)
         batches.cap = fitting if self._together else 1
 
@@ -73,7 +78,7 @@ class Jacobians:
 
         def add_block(run: Run, sample: int | None = None) -> None:
             at_once = engine.batches.budget.fitting(4 * max(1, run.watch.footprint))
-            block = _block(run, sample, self._chosen, self._wrt, at_once)
+            block = _block(run, sample, self._chosen, self._wrt, at_once, self._narrowing)
             add(block)
             engine.advance(len(block.positions))
 
@@ -143,7 +148,12 @@ def _shapes(
 
 
 def _block(
-    run: Run, sample: int | None, outputs: Sequence[int] | None, wrt: str, at_once: int
+    run: Run,
+    sample: int | None,
+    outputs: Sequence[int] | None,
+    wrt: str,
+    at_once: int,
+    narrowing: Narrowing | None,
 ) -> Block:
     """The Jacobians of all of a run's samples, or of one `sample` inside its batch.
 
@@ -172,7 +182,15 @@ def _block(
         matrices = torch.stack([rows_of([row.get(name) for name in taps]) for row in rows], 1)
     if matrices is None:
         top, like, widening = _narrowest(output, run.output.logits, direct=outputs is None)
-        matrices = _on_units(lambda seed: rows_of(pulled_back([top], [seed], wanted)), like, step)
+        simple = sample is None and len(wanted) == 1 and widening is None and not run.watch.hooked
+        layer = narrowing.first_layer(output, wanted[0]) if narrowing and simple else None
+
+        def pulled(seed: Tensor) -> Tensor:
+            if narrowing and layer and (grad := pulled_back([top], [seed], [layer])[0]) is not None:
+                return narrowing.columns(grad)
+            return rows_of(pulled_back([top], [seed], wanted))
+
+        matrices = _on_units(pulled, like, step)
         matrices = matrices if widening is None else widening @ matrices
     return Block(run.group.positions[chosen], matrices, shape, inputs)
 

@@ -9,13 +9,8 @@ from gradcli.engine.forms import step_for
 _RESOLVED = 1e-2
 
 
-def rank_threshold(matrices: Tensor) -> float:
-    """The share of the largest singular value that another must exceed to count."""
-    return max(matrices.shape[1:]) * torch.finfo(matrices.dtype).eps
-
-
-def singular_values(matrices: Tensor) -> Tensor:
-    """In float64, largest first.
+def singular_values(matrices: Tensor, threshold: float) -> Tensor:
+    """In float64, largest first. Those over `threshold` times the largest count towards the rank.
 
     For float32 they come from the Gram matrix, which is several times faster than an SVD. It is
     formed again in float64 where the rank hangs on small values, or its entries left the range.
@@ -26,7 +21,7 @@ def singular_values(matrices: Tensor) -> Tensor:
     values = _from_gram(wide, torch.float32)
     largest = values[:, 0]
     sound = (largest > 1e-12) & (largest < 1e15)
-    if rank_threshold(matrices) < _RESOLVED:
+    if threshold < _RESOLVED:
         sound &= values[:, -1] > _RESOLVED * largest
     if not sound.all():
         values[~sound] = _from_gram(wide[~sound], torch.float64)

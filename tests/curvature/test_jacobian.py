@@ -5,6 +5,7 @@ from safetensors.numpy import load_file
 from torch import nn
 
 import gradcli
+from gradcli.curvature.narrowing import Narrowing
 from tests import oracle
 from tests.curvature import dense
 from tests.curvature.test_diagonal import Once
@@ -124,3 +125,39 @@ def test_refusals():
         gradcli.jacobian(problem, outputs=[60_000])
     with pytest.raises(gradcli.InputError, match="Did you mean 'input'"):
         gradcli.jacobian(problem, "inputs")
+
+
+def _hooked(net, x):
+    x.register_hook(lambda grad: grad * torch.linspace(0, 1, 40).view(4, 10))
+    return net.rest(net.first(x.flatten(1)))
+
+
+FIRST_LAYERS = {
+    "alone": (True, lambda net, x: net.rest(net.first(x.flatten(1)))),
+    "no_bias": (True, lambda net, x: net.rest(x.flatten(1) @ net.first.weight.T)),
+    "low_rank": (True, lambda net, x: net.rest(x.flatten(1) @ (net.down @ net.up))),
+    "scaled": (
+        True,
+        lambda net, x: net.rest(net.first.bias.addmm(x.flatten(1), net.first.weight.T, alpha=-3)),
+    ),
+    "skipped": (False, lambda net, x: net.rest(net.first(x.flatten(1))) + x[:, 0, :6]),
+    "after_a_function": (False, lambda net, x: net.rest(net.first(x.flatten(1).sin()))),
+    "hooked": (False, _hooked),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", FIRST_LAYERS)
+def test_singular_values_through_a_first_layer(name, dtype, monkeypatch):
+    narrows, forward = FIRST_LAYERS[name]
+    rest = nn.Sequential(nn.Tanh(), nn.Linear(34, 6))
+    factors = {"down": torch.randn(40, 3) / 6, "up": torch.randn(3, 34) / 2}
+    model = Net(forward, first=nn.Linear(40, 34), rest=rest, **factors)
+    data, calls, columns = labelled(torch.randn(100, 4, 10)), [], Narrowing.columns
+    monkeypatch.setattr(Narrowing, "columns", lambda *args: calls.append(1) or columns(*args))
+    table = gradcli.jacobian(gradcli.Problem(model, data, dtype=dtype, batch_size=33)).table
+    values, tolerance = torch.linalg.svdvals(stacked(model, data)), 10 ** (-5 - 4 * ("64" in dtype))
+    oracle.assert_close(table["frobenius_norm"], values.norm(dim=1), tolerance)
+    oracle.assert_close(table["spectral_norm"], values[:, 0], tolerance)
+    assert set(table["rank"]) == {3 if name == "low_rank" else 6}
+    assert bool(calls) == narrows
