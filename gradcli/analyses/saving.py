@@ -9,6 +9,7 @@ import math
 import os
 import shutil
 import struct
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -30,8 +31,6 @@ from gradcli.precision import working
 Destination = str | os.PathLike[str] | None
 
 _GATHERED_BYTES = 1 << 24
-# Linux caches larger writes in huge pages, which in a virtual machine took three times as long.
-_WRITTEN_BYTES = 1 << 17
 
 
 class TensorFile:
@@ -82,6 +81,10 @@ class TensorFile:
                 f"{in_bytes(free)} free. Narrow --params or --limit, or choose another disk."
             )
         self._file.truncate(self._data.stop)
+        # Writing into blocks that are reserved takes a third of the time. Other ranks' files stay
+        # sparse, as each holds only a share of the rows.
+        if ranks.leads() and sys.platform == "linux":
+            os.posix_fallocate(self._file.fileno(), 0, self._data.stop)
 
     def gather(self) -> None:
         """Bring the rows that other ranks wrote into rank 0's file."""
@@ -104,7 +107,7 @@ class TensorFile:
         self._file.seek(offset)
         left = data.data.cast("B")
         while left:
-            left = left[self._file.write(left[:_WRITTEN_BYTES]) :]
+            left = left[self._file.write(left) :]
 
     def write(self, name: str | None, rows: Sequence[int], values: Tensor) -> None:
         """Store `values[i]` as row `rows[i]` of `name`; in a `joined` file, None names all."""

@@ -34,7 +34,7 @@ def is_channels_last(tensor: object) -> bool:
     )
 
 
-def _is_mainstream(*args: Any, **kwargs: Any) -> bool:
+def is_mainstream(*args: Any, **kwargs: Any) -> bool:
     """Whether `conv2d`'s arguments are like those of the usual image models.
 
     oneDNN's channels-last kernels have faults elsewhere: with a strided 1 × 1 kernel on a few
@@ -69,7 +69,7 @@ class ChannelsLast:
 
     def call(self, name: str, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         """`func(*args, **kwargs)`, whose tensor arguments are `inputs`."""
-        if name == "conv2d" and _is_mainstream(*args, **kwargs):
+        if name == "conv2d" and is_mainstream(*args, **kwargs):
             self.produced += 1  # first, since the conversion can fail, as under vmap
             images = args[0].contiguous(memory_format=torch.channels_last)
             result = func(images, *args[1:], **kwargs)

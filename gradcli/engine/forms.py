@@ -39,6 +39,19 @@ def pick(tensor: Tensor, samples: Picks) -> Tensor:
     return tensor[torch.tensor(samples, dtype=torch.long, device=tensor.device)]
 
 
+def live_rows(grads: Tensor, other: Tensor) -> Tensor | None:
+    """The rows of (samples, rows, columns) that are not zero in every sample, if few enough.
+
+    None also if the `other` factor is not finite, since zero times that is not zero; and on a GPU,
+    which would have to be waited for.
+    """
+    most = 0.75 * grads.shape[1]
+    if not grads.is_cpu or grads[..., :8].abs().amax((0, 2)).count_nonzero() > most:
+        return None
+    (rows,) = ((grads.amax(2) != 0) | (grads.amin(2) != 0)).any(0).nonzero(as_tuple=True)
+    return rows if 0 < len(rows) <= most and other.sum().isfinite() else None
+
+
 def gram_squares(left: Tensor, right: Tensor) -> Tensor:
     """`Form.squares` from the Gram matrices of both factors: ‖LᵀR‖² = ⟨LLᵀ, RRᵀ⟩."""
     terms = left.mul_(right)

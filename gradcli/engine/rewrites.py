@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradcli.engine import kernels
+
 Rewrite = Callable[..., Any]
 """Takes the original function and then its arguments."""
 
@@ -92,6 +94,7 @@ NEEDED: dict[str, Rewrite] = {
 
 FOR_SPEED: dict[Any, Rewrite] = {
     F.embedding_bag: _embedding_bag,
+    F.linear: kernels.linear,
     F.max_pool2d: _max_pool,
     F.rms_norm: _rms_norm,
     torch.rms_norm: _rms_norm,

@@ -13,12 +13,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 from gradcli import randomness, ranks
 from gradcli.digests import digest
-from gradcli.engine import choices
+from gradcli.engine import choices, kernels
 from gradcli.engine.borrow import borrowed, default_dtype, plain_torch, state_of
 from gradcli.engine.channels import ChannelsLast, is_channels_last
 from gradcli.engine.equilibria import Equilibria
 from gradcli.engine.failures import blaming, described, described_inputs
-from gradcli.engine.graph import recorded_bytes
+from gradcli.engine.graph import recorded_bytes, walk
 from gradcli.engine.heap import kept_heap, settled_objects
 from gradcli.engine.journal import samples_digest
 from gradcli.engine.memory import is_out_of_memory
@@ -222,7 +222,8 @@ class Session:
         self._reset_buffers()
         with blaming(group.positions):
             batch = self.samples.collate(group.items)
-        args, kwargs = self._moved((batch.args, batch.kwargs), self.dtype)
+        shared = not self.samples.collates_copies
+        args, kwargs = self._moved((batch.args, batch.kwargs), self.dtype, shared)
         target = self._moved(batch.target, working(self.dtype))
         batch = prepared(self.model, replace(batch, args=args, kwargs=kwargs, target=target))
         inputs = (*batch.args, *batch.kwargs.values())
@@ -237,6 +238,8 @@ class Session:
             losses = self._losses(output, batch)
             if earlier:
                 losses = torch.stack([*(self._losses(o, batch) for o in earlier), losses]).mean(0)
+        if watched and self.device.type == "cpu" and watch.footprint >= 4 * kernels.LEAST:
+            kernels.hasten(walk(losses.grad_fn), len(group))
         scores = main_tensor(output)
         shown = (
             f"A batch of {len(group)} goes in as {given}. The output is {described(scores)} "
@@ -287,13 +290,13 @@ class Session:
             moved = source.to(self.device, dtype, non_blocking=pinned, copy=fresh)
             return moved.requires_grad_(value.requires_grad)
         if isinstance(value, PackedSequence):  # its batch sizes must stay on the host
-            packed: Any = value._replace(data=self._moved(value.data, dtype))
+            packed: Any = value._replace(data=self._moved(value.data, dtype, fresh))
             return packed.to(self.device)
         if isinstance(value, Mapping):
             mapping: Any = copy(value)
-            mapping.update({key: self._moved(item, dtype) for key, item in value.items()})
+            mapping.update({key: self._moved(item, dtype, fresh) for key, item in value.items()})
             return mapping
         if isinstance(value, tuple | list):
-            items = [self._moved(item, dtype) for item in value]
+            items = [self._moved(item, dtype, fresh) for item in value]
             return getattr(value, "_make", type(value))(items)
         return value.to(self.device) if hasattr(value, "to") else value

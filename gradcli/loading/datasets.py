@@ -34,6 +34,8 @@ class TensorSamples(Samples):
         target: The same, or None where the loss needs no target.
     """
 
+    collates_copies = True
+
     def __init__(self, inputs: Any, target: Any) -> None:
         self._columns = (_tensors(inputs), _tensors(target))
         shapes = [tuple(part.shape) for part in leaves(self._columns) if part is not None]

@@ -26,11 +26,13 @@ class Samples(ABC):
             length are then batched together.
         classes: The name of each class index, where the data names its classes.
         features: The name of each input feature, where the data has columns.
+        collates_copies: Whether a batch's tensors are its own. If not, the engine copies them.
     """
 
     lengths: np.ndarray | None = None
     classes: Sequence[str] | None = None
     features: Sequence[str] | None = None
+    collates_copies = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -44,7 +46,7 @@ class Samples(ABC):
 
     @abstractmethod
     def collate(self, items: Sequence[Any]) -> Batch:
-        """Join any selection of items from `read`. The engine copies the tensors before use."""
+        """Join any selection of items from `read`."""
 
     def extents(self, items: Sequence[Any]) -> Sequence[int] | None:
         """A measure of each item's size: where they differ, `collate` may have padded.

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gradcli.engine.channels import is_channels_last, is_mainstream
 from gradcli.engine.forms import (
     Form,
     Lazy,
@@ -94,6 +95,13 @@ def _patch_gram(padded: Tensor, axes: list[Axis]) -> Tensor:
     return gram.flatten(1, len(grid)).flatten(2)
 
 
+def _as_channels(images: Tensor, last: bool) -> Tensor:
+    """(images, samples · channels, *space) from (samples, images, channels, *space)."""
+    if last:
+        return images.permute(1, 3, 4, 0, 2).contiguous().flatten(3).movedim(3, 1)
+    return images.transpose(0, 1).flatten(1, 2)
+
+
 def _grouped(
     call: Call,
     inputs: Tensor,
@@ -106,9 +114,12 @@ def _grouped(
     transposed, extra = call.saved("transposed"), call.saved("output_padding")
     groups, numel = call.saved("groups"), math.prod(call.shape)
 
+    given = call.saved("input"), call.saved("weight"), None, stride, padding, dilation, groups
+    last = is_channels_last(given[0]) and not transposed and is_mainstream(*given)
+
     def make(samples: Picks) -> Tensor:
         count = len(samples)
-        x, g = (pick(side, samples).transpose(0, 1).flatten(1, 2) for side in (inputs, grad))
+        x, g = (_as_channels(pick(side, samples), last) for side in (inputs, grad))
         weight = x.new_empty(count * call.shape[0], *call.shape[1:])
         options = stride, padding, dilation, transposed, extra, count * groups
         wanted = [False, True, False]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradcli.engine.forms import Dense, Form, step_for
+from gradcli.engine.forms import Dense, Form
 from gradcli.engine.rules.elementwise import summed
 from gradcli.engine.rules.registry import Call, rule
 from gradcli.precision import widened
@@ -62,9 +62,8 @@ def _channel_sums(grad: Tensor, inputs: Tensor, mean: Tensor, inverse: Tensor) -
     """Σ x̂ · G by sample and channel, in one pass: torch's own kernel, with samples as channels."""
     count = len(grad)
     if inputs.stride(2) == 1 and inputs.shape[2] > 1:  # channels-last
-        step = step_for(2 * inputs[0].numel(), grad.device, cached=True)
-        blocks = zip(grad.movedim(2, -1).split(step), inputs.movedim(2, -1).split(step))
-        return torch.cat([(x - mean).mul_(g).flatten(1, -2).sum(1) for g, x in blocks]) * inverse
+        grad, inputs = (side.movedim(2, -1).flatten(1, -2) for side in (grad, inputs))
+        return (inputs - mean).mul_(grad).sum(1) * inverse
     grad, inputs = (side.transpose(0, 1).flatten(1, 2).flatten(2) for side in (grad, inputs))
     mean, inverse = (widened(statistic).repeat(count) for statistic in (mean, inverse))
     wanted = [False, True, False]
