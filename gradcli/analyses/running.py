@@ -44,7 +44,7 @@ def analyse(
                 break
             except Restart as restart:
                 behaviour, most = restart.behaviour, restart.most
-                session.sums_plainly &= not restart.centred
+                session.keeps_sums &= not restart.centred
     result.setup = _setup(session)
     result.notes = [*problem.notes, *_engine_notes(engine), *result.notes]
     return result

@@ -17,7 +17,7 @@ from gradcli.errors import InputError, RunError
 from gradcli.layers.solvers import NotConverged
 
 INTERACTING_BATCH = 32
-_LARGEST_BATCH = 2000
+_LARGEST_BATCH = 4000
 _PROBE = 3
 _PROBE_TOKENS = 256
 _HOST_BYTES = 96 << 20, 256 << 20

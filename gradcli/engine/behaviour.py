@@ -42,7 +42,7 @@ class Restart(Recoverable):
 
     Attributes:
         most: The largest batch to use, where memory ran out.
-        centred: Whether it was plain sums that failed, in taking a variance.
+        centred: Whether it was running sums that failed, in taking a variance.
     """
 
     def __init__(

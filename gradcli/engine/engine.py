@@ -104,7 +104,7 @@ class Engine:
         given: Any = None,
     ) -> None:
         """`Passes.fold`, for work that is not a batch at a time."""
-        treatment = repr((self.batches.behaviour, self.session.sums_plainly))
+        treatment = repr((self.batches.behaviour, self.session.keeps_sums))
         self._passes.fold(stage, units, tallies, work, (treatment, given))
 
     def fold_gradients(

@@ -50,7 +50,10 @@ class Layouts:
         count = len(run.group)
         if count == 1:
             return dict.fromkeys(grads, Regular(1))
-        known = self._layouts_like(run, ports)
+        known, learns = self._layouts_like(run, ports, pairs=False), count > 2
+        if not (known or learns) and any(self._known.values()):
+            # Two samples show too little for other sizes, or of a model not yet seen to be regular.
+            known, learns = self._layouts_like(run, ports, pairs=True), True
         owners: dict[Edge, Owners | None] = {}
         for edge, grad in grads.items():
             fits, shapes = known.get(ports[edge], ((), None))
@@ -74,7 +77,7 @@ class Layouts:
                 if edge in owners and _contradicts(result, owners[edge]):
                     self._trusted = False
                 owners[edge] = result.owners if result else None
-                if result and result.fits and count > 2:
+                if result and result.fits and learns:
                     # Where most rows are zero, it can take two batch sizes to tell layouts apart.
                     earlier, shapes = known.get(ports[edge], (result.fits, run.shapes))
                     common = earlier & result.fits if shapes == run.shapes else None
@@ -82,10 +85,10 @@ class Layouts:
                         known[ports[edge]] = common or result.fits, run.shapes
         return owners
 
-    def _layouts_like(self, run: Run, ports: Mapping[Edge, Port]) -> _Known:
+    def _layouts_like(self, run: Run, ports: Mapping[Edge, Port], pairs: bool) -> _Known:
         if run.watch.volatile or not self._trusted:
             return {}
-        trace = hash((*run.watch.trace, *ports.values()))
+        trace = hash((pairs, *run.watch.trace, *ports.values()))
         self._known[trace] = known = self._known.pop(trace, {})
         if len(self._known) > _TRACES:
             del self._known[next(iter(self._known))]

@@ -1,9 +1,10 @@
 """The running mean and variance of every coordinate, in memory that does not grow with the data.
 
-Batches merge in float64, by Chan, Golub and LeVeque's update of a mean and its squared deviations.
-A parameter's first gradients are taken about their own mean. If they show that plain sums of the
-gradients and their squares would do, the rest are taken so, which is faster. Should those sums
-cancel or leave their range all the same, the analysis starts again without them.
+Totals merge in float64, by Chan, Golub and LeVeque's update of a mean and its squared deviations.
+A parameter's first gradients are taken about their own mean, at a scale of their own. Later ones go
+into running sums, which is faster: about the mean so far, or about zero where the first show that
+this would not cancel. Should the sums cancel or leave their range all the same, the analysis starts
+again without them.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,14 +17,14 @@ from gradcli.engine.behaviour import Restart
 from gradcli.engine.engine import Engine
 from gradcli.engine.forms import Form, Indexed, step_for
 from gradcli.engine.pieces import Piece
-from gradcli.engine.powers import LIFT, add_powers, in_range
+from gradcli.engine.powers import LIFT, add_powers, in_range, is_single_row
 from gradcli.engine.spreads import CANCELLED, Spread, spread_of
 from gradcli.engine.tally import Tally
 from gradcli.precision import working
 
 # Among fewer gradients than this, some coordinate of a large model cancels by chance.
 _TELLING = 16
-# Plain sums move into float64 after this many additions.
+# Running sums move into float64 after this many additions.
 _ADDITIONS = 64
 # Lifted squares under this may have underflowed, and say nothing about cancellation.
 _FAINT = 1e-30
@@ -40,7 +41,7 @@ class Moments(Tally):
         session, self._batches = engine.session, engine.batches
         self.count, self._settled = 0, False
         self._totals = {
-            name: _Totals(size, session.device, session.sums_plainly)
+            name: _Totals(size, session.device, session.keeps_sums)
             for name, size in engine.sizes.items()
         }
         self._rounding = torch.finfo(working(session.dtype)).eps
@@ -72,15 +73,17 @@ class _Totals(Tally):
     """
 
     SUMS = ("_count", "_centred", "_sums", "_recent", "_recent_count", "_additions")
-    MAXIMA = ("_plain",)
+    MAXIMA = ("_in_range", "_plain", "_summed")
 
-    def __init__(self, numel: int, device: torch.device, may_be_plain: bool) -> None:
+    def __init__(self, numel: int, device: torch.device, keeps_sums: bool) -> None:
         self._numel, self._device = numel, device
         self._count = self._recent_count = self._additions = 0
         self._centred: Tensor | None = None
         self._sums: Tensor | None = None
-        self._recent: Tensor | None = None  # lifted plain sums, in the gradients' own type
-        self._plain = None if may_be_plain else False
+        self._recent: Tensor | None = None  # lifted running sums, in the gradients' own type
+        # Whether running sums may be kept, and be about zero; None until the gradients have told.
+        self._in_range = self._plain = None if keeps_sums else False
+        self._summed = False
 
     def _zeros(self) -> Tensor:
         return torch.zeros(2, self._numel, dtype=torch.float64, device=self._device)
@@ -90,51 +93,61 @@ class _Totals(Tally):
         for part in piece.form.parts():
             if not whole or isinstance(part, Indexed):
                 self._sum(Piece(part, piece.start))
-            elif self._is_plain():
-                self._add_plainly(part)
+            elif self._takes_sums(part):
+                self._add_sums(part)
             else:
+                self._flush()  # since the mean is about to move
                 self._merge(part.count, spread_of(part))
 
-    def _is_plain(self) -> bool:
-        if self._plain is None and self._count >= _TELLING:
-            self._plain = self._sums_would_do(2 * CANCELLED)
-        return bool(self._plain)
+    def _takes_sums(self, form: Form) -> bool:
+        if self._plain is None and self._count >= _TELLING and self._recent is None:
+            self._in_range, self._plain = self._soundness(2 * CANCELLED)
+        elif self._in_range is None and self._count > 1:
+            self._in_range = self._soundness(None)[0]
+        return self._count > 1 and bool(self._plain or (self._in_range and not is_single_row(form)))
 
-    def _add_plainly(self, form: Form) -> None:
+    def _add_sums(self, form: Form) -> None:
+        assert self._centred is not None
         if self._recent is not None and self._recent.dtype != form.like.dtype:
             self._flush()
         if self._recent is None:
             self._recent = form.like.new_zeros(2, self._numel)
         sums, squares = self._recent.view(2, *form.shape)
-        add_powers(form, squares, sums)
+        add_powers(form, squares, sums, None if self._plain else self._centred[0].view(form.shape))
         self._recent_count += form.count
-        self._additions += 1
+        self._additions, self._summed = self._additions + 1, True
         if self._additions == _ADDITIONS:
             self._flush()
 
     def _flush(self) -> None:
         if self._recent is None or self._centred is None:
             return
-        count, lift = self._recent_count, self._centred.new_full((), LIFT)
-        (mean, squares), self._recent = self._recent, None
+        count, (mean, squares), self._recent = self._recent_count, self._recent, None
         self._recent_count = self._additions = 0
-        mean /= count
-        self._merge(count, Spread(mean, torch.addcmul(squares, mean, mean, value=-count), lift))
+        for m, s, centre in _chunks(mean, squares, self._centred[0]):
+            s.addcmul_(m.div_(count), m, value=-count)
+            if not self._plain:
+                m.add_(centre.to(m.dtype), alpha=LIFT)
+        self._merge(count, Spread(mean, squares, self._centred.new_full((), LIFT)))
 
-    def _sums_would_do(self, share: float) -> bool:
-        """Whether the deviations are in range, and everywhere at least `share` of the squares."""
+    def _soundness(self, share: float | None) -> tuple[bool, bool]:
+        """Whether the deviations are in range; and also everywhere `share` of the squares."""
         assert self._centred is not None
-        figures = [
-            torch.stack([d.mul(1 - 1 / share).addcmul_(m, m, value=self._count).max(), d.max()])
+        sound = bool(in_range(self._centred[1].max() * LIFT**2))
+        if share is None or not sound:
+            return sound, False
+        excesses = [
+            d.mul(1 - 1 / share).addcmul_(m, m, value=self._count).max()
             for m, d in _chunks(*self._centred)
         ]
-        excess, largest = torch.stack(figures).amax(0) * LIFT**2
-        return bool((excess < _FAINT) & in_range(largest))
+        return sound, bool(torch.stack(excesses).max() * LIFT**2 < _FAINT)
 
     def failed(self) -> bool:
-        """Whether plain sums have spoiled the totals."""
+        """Whether running sums have spoiled the totals."""
         self._flush()
-        return bool(self._plain) and not self._sums_would_do(CANCELLED / 4)
+        if self._plain:
+            return not self._soundness(CANCELLED / 4)[1]
+        return self._summed and not self._soundness(None)[0]
 
     def before_merging(self) -> None:
         """Take the deviations about the mean of all ranks, so that they add."""

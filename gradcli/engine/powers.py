@@ -21,35 +21,50 @@ def in_range(largest: Tensor) -> Tensor:
     return (largest > 1e-14) & (largest < 1e36)
 
 
-def add_powers(form: Form, squares: Tensor, sums: Tensor | None = None) -> None:
-    """Add a form that is held in memory to matrices of its shape."""
+def is_single_row(form: Form) -> bool:
+    """Whether each gradient is one outer product, so that plain sums need not form it."""
+    outer = form.outer if isinstance(form, Tied) else form
+    return isinstance(outer, Outer) and outer.left.shape[1] == 1
+
+
+def add_powers(
+    form: Form, squares: Tensor, sums: Tensor | None = None, centre: Tensor | None = None
+) -> None:
+    """Add a form that is held in memory to matrices of its shape.
+
+    With a `centre`, that matrix is first rounded to the form's type and taken from each gradient.
+    """
     if isinstance(form, Dense):
-        squares += _lifted_square(form.values, LIFT).sum(0)
+        values = form.values if centre is None else form.values - centre.to(squares.dtype)
+        squares += _lifted_square(values, LIFT).sum(0)
         if sums is not None:
-            sums.add_(form.values.sum(0), alpha=LIFT)
+            sums.add_(values.sum(0), alpha=LIFT)
     elif isinstance(form, Indexed):
-        index, values = form.index.flatten(), form.coalesced().values.flatten(0, 1)
-        squares.index_add_(0, index, _lifted_square(values, LIFT))
-        if sums is not None:
-            sums.index_add_(0, index, values, alpha=LIFT)
+        assert sums is None and centre is None
+        values = form.coalesced().values.flatten(0, 1)
+        squares.index_add_(0, form.index.flatten(), _lifted_square(values, LIFT))
     elif isinstance(form, Tied):
-        _add_tied(form, [squares] if sums is None else [squares, sums])
-    elif isinstance(form, Outer) and form.left.shape[1] == 1:
-        # With one row per sample, Σg = LᵀR and Σg² = (L∘L)ᵀ(R∘R).
-        left, right = form.left[:, 0], form.right[:, 0]
-        squares.addmm_(_lifted_square(left, LIFT**0.5).T, _lifted_square(right, LIFT**0.5))
-        if sums is not None:
-            sums.addmm_(left.T, right, alpha=LIFT)
+        _add_tied(form, squares, sums, centre)
     else:
         assert isinstance(form, Outer)
-        _add_tiles(form, squares, sums)
+        if centre is None and is_single_row(form):
+            _add_single_rows(form.left[:, 0], form.right[:, 0], squares, sums)
+        else:
+            _add_tiles(form, squares, sums, centre)
+
+
+def _add_single_rows(left: Tensor, right: Tensor, squares: Tensor, sums: Tensor | None) -> None:
+    """Σg = LᵀR and Σg² = (L∘L)ᵀ(R∘R)."""
+    squares.addmm_(_lifted_square(left, LIFT**0.5).T, _lifted_square(right, LIFT**0.5))
+    if sums is not None:
+        sums.addmm_(left.T, right, alpha=LIFT)
 
 
 def _lifted_square(values: Tensor, lift: float) -> Tensor:
     return torch.addcmul(values.new_zeros(()), values, values, value=lift * lift)
 
 
-def _add_tiles(form: Outer, squares: Tensor, sums: Tensor | None) -> None:
+def _add_tiles(form: Outer, squares: Tensor, sums: Tensor | None, centre: Tensor | None) -> None:
     """A few samples at a time go into as many running sums, so that each thread keeps its own."""
     left, right = form.left.mT, form.right
     area = step_for(1, left.device, cached=True)
@@ -59,19 +74,27 @@ def _add_tiles(form: Outer, squares: Tensor, sums: Tensor | None) -> None:
         pairs = zip(left[:, down].split(lanes), right[..., across].split(lanes))
         shape = lanes, *squares[down, across].shape
         block, firsts, seconds = scratch[:, : math.prod(shape)].unflatten(1, shape)
-        firsts.baddbmm_(*next(pairs), beta=0, alpha=LIFT)
+        about = None if centre is None else centre[down, across].to(left.dtype)
+        _form(firsts, *next(pairs), about)
         torch.mul(firsts, firsts, out=seconds)
         for a, b in pairs:
             g, first, second = block, firsts, seconds
             if len(a) < lanes:
                 g, first, second = g[: len(a)], first[: len(a)], second[: len(a)]
-            g.baddbmm_(a, b, beta=0, alpha=LIFT)
+            _form(g, a, b, about)
             second.addcmul_(g, g)
             if sums is not None:
                 first.add_(g)
         _add_lanes(squares[down, across], seconds)
         if sums is not None:
             _add_lanes(sums[down, across], firsts)
+
+
+def _form(block: Tensor, left: Tensor, right: Tensor, centre: Tensor | None) -> None:
+    if centre is None:
+        block.baddbmm_(left, right, beta=0, alpha=LIFT)
+    else:
+        torch.baddbmm(centre, left, right, beta=-LIFT, alpha=LIFT, out=block)
 
 
 def _add_lanes(total: Tensor, lanes: Tensor) -> None:
@@ -107,13 +130,15 @@ def looked_up_rows(form: Tied) -> Iterator[tuple[Tensor, Dense]]:
         yield chosen, Dense(Tied(Outer(outer.left[..., chosen], outer.right), lookups).dense())
 
 
-def _add_tied(form: Tied, totals: list[Tensor]) -> None:
+def _add_tied(form: Tied, squares: Tensor, sums: Tensor | None, centre: Tensor | None) -> None:
     """The products alone, except in the rows that were also looked up."""
     redone = []
     for rows, dense in looked_up_rows(form):
-        redone.append((rows, [total[rows] for total in totals]))
-        add_powers(dense, *redone[-1][1])
-    add_powers(form.outer, *totals)
-    for rows, parts in redone:
-        for total, part in zip(totals, parts):
-            total[rows] = part
+        own = squares[rows], None if sums is None else sums[rows]
+        add_powers(dense, *own, None if centre is None else centre[rows])
+        redone.append((rows, *own))
+    add_powers(form.outer, squares, sums, centre)
+    for rows, own_squares, own_sums in redone:
+        squares[rows] = own_squares
+        if sums is not None and own_sums is not None:
+            sums[rows] = own_sums

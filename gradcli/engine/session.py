@@ -85,7 +85,7 @@ class Session:
         positions: The samples under study.
         equilibria: The model's equilibrium layers, if it has any.
         converts: Whether watched passes keep images channels-last.
-        sums_plainly: Whether a variance may come from plain sums.
+        keeps_sums: Whether a variance may come from running sums.
     """
 
     equilibria: Equilibria
@@ -100,7 +100,7 @@ class Session:
         self.reader = Reader(self.samples, settings.seed, ahead=self.device.type == "cuda")
         self.parameters: dict[str, Tensor] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.sums_plainly = True
+        self.keeps_sums = True
         self._implicit = problem.implicit
         self._per_sample, self._copies = per_sample, not problem.disposable
         self._labels_checked = self._pins = False
