@@ -196,7 +196,7 @@ class SampleRows(Rows):
         norms, positions = norms[finite], self.positions[finite]
         if not norms.any():
             return "No sample has a finite gradient other than zero."
-        largest = np.argsort(-norms, kind="stable")[:3]
+        largest = pd.Series(norms).nlargest(3).index
         return (
             f"The median gradient norm is {np.median(norms):.3g} and the largest "
             f"{norms.max():.3g}. Samples that pull hardest: {listing(positions[largest].tolist())}."

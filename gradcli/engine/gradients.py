@@ -75,8 +75,10 @@ class Gradients:
     def screened(self, squares: Tensor) -> tuple[Picks, list[int]]:
         """The samples whose loss and `squares` are finite, and the positions of the others."""
         finite = (squares.sum(1).isfinite() & self.losses.isfinite()).tolist()
+        if all(finite):
+            return range(len(self)), []
         others = [position for position, fine in zip(self.positions, finite) if not fine]
-        return [i for i, fine in enumerate(finite) if fine] if others else range(len(self)), others
+        return [i for i, fine in enumerate(finite) if fine], others
 
     def dots(self, vector: Mapping[str, Tensor]) -> Tensor:
         """Inner products with `vector`, as (samples, parameters) in float64."""

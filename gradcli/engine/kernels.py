@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradcli.engine.forms import live_rows, spans
+from gradcli.engine.forms import live_rows, spans, step_for
 from gradcli.engine.graph import Node, kind, shape_of
 from gradcli.patches import Axis, windows
 
@@ -97,18 +97,20 @@ def _into_few_channels(
 ) -> tuple[Tensor, None, None] | None:
     """An image's gradient from its patches'. oneDNN's kernel fills 3 lanes of a vector's 8."""
     stride, padding, dilation, transposed, _, groups, wanted = rest
-    if transposed or groups > 1 or any(wanted[1:]) or set(dilation) != {1} or inputs.shape[1] > 4:
+    if transposed or groups > 1 or any(wanted[1:]) or set(dilation) != {1}:
         return None
     stride, padding = ((list(each) * grad.ndim)[: grad.ndim - 2] for each in (stride, padding))
     axes = [Axis(*each, 1) for each in zip(grad.shape[2:], weight.shape[2:], stride)]
     space = [size + 2 * pad for size, pad in zip(inputs.shape[2:], padding)]
     padded = grad.new_zeros(*inputs.shape[:2], 1, *space)
-    seen = windows(padded, axes)
-    parts = torch.bmm(weight.flatten(1).T.expand(len(grad), -1, -1), grad.flatten(2))
     # The windows overlap, but not among as many consecutive taps as the stride.
-    runs = ([slice(s.start, s.stop) for s in spans(axis.taps, axis.stride)] for axis in axes)
-    for taps in product(*runs):
-        seen[:, :, *taps] += parts.view(seen.shape)[:, :, *taps]
+    runs = [[slice(s.start, s.stop) for s in spans(axis.taps, axis.stride)] for axis in axes]
+    seen = windows(padded, axes)
+    step = step_for(seen[0].numel(), grad.device)
+    for total, own in zip(seen.split(step), grad.flatten(2).split(step)):
+        parts = torch.bmm(weight.flatten(1).T.expand(len(own), -1, -1), own).view(total.shape)
+        for taps in product(*runs):
+            total[:, :, *taps].add_(parts[:, :, *taps])
     inner = (slice(pad, size - pad) for size, pad in zip(space, padding))
     return padded[:, :, 0][:, :, *inner].contiguous(), None, None
 
@@ -136,7 +138,7 @@ def _swap_for(node: Node, shape: Sequence[int], count: int) -> _Swap | None:
         case "NativeBatchNormBackward0":
             return _Swap(aten.native_batch_norm_backward.default, _frozen_batch_norm)
         case "ConvolutionBackward0" if (source := node.next_functions[0])[0] is not None:
-            narrow = shape_of(source)[1] <= 4 < shape[1]
+            narrow = shape_of(source)[1] <= min(4, shape[1] / 8)
             return _Swap(aten.convolution_backward.default, _into_few_channels) if narrow else None
         case "GeluBackward0":
             return _Swap(aten.gelu_backward.default, _KeptSlope())

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -51,7 +52,8 @@ def write_text(table: "pd.DataFrame", file: IO[str], format: str) -> None:
         lines = _delimited_lines(table, "\t" if format == "tsv" else ",")
     if file.isatty():
         lines = map(printable, lines)
-    file.writelines(f"{line}\n" for line in lines)
+    while chunk := list(islice(lines, _CHUNK_ROWS)):
+        file.write("\n".join(chunk) + "\n")
 
 
 def rows_of(
@@ -71,6 +73,9 @@ def _converted(
 ) -> Iterator[Any]:
     if column.dtype.kind in "iuf" and not column.hasnans and column.abs().max() < math.inf:
         return map(number, column.tolist())
+    if column.dtype == "string" or column.dtype == "str":  # names repeat, so each is done once
+        codes, texts = column.factorize()
+        return map([*map(other, texts.tolist()), other(None)].__getitem__, codes.tolist())
     return map(other, column.astype(object).where(column.notna(), None).tolist())
 
 

@@ -59,7 +59,7 @@ def test_the_gradient_of_an_image(swapped, data, dims, channels):
     def each(low, high):
         return data.draw(st.lists(st.integers(low, high), min_size=dims, max_size=dims))
 
-    weight, stride, padding = torch.randn(5, channels, *each(1, 4)), each(1, 5), each(0, 4)
+    weight, stride, padding = torch.randn(32, channels, *each(1, 4)), each(1, 5), each(0, 4)
     x = torch.randn(2, channels, *each(4, 9), requires_grad=True)
     convolve = getattr(F, f"conv{dims}d")
     plain, fast = _pair(lambda x: convolve(x, weight, None, stride, padding), x)
@@ -121,12 +121,12 @@ def _classifier():
         tokens = F.gelu(net.norm(net.stem(x))).flatten(2).mT
         return net.head(net.mix(tokens + tokens.mean(1, keepdim=True)).tanh()[:, 0])
 
-    norm = nn.BatchNorm2d(5)
+    norm = nn.BatchNorm2d(8)
     for tensor in (norm.weight.data, norm.running_mean, norm.running_var):
         tensor.uniform_(0.5, 2)
-    layers = {"stem": nn.Conv2d(2, 5, 3, 2, 1), "mix": nn.Linear(5, 3)}
+    layers = {"stem": nn.Conv2d(1, 8, 3, 2, 1), "mix": nn.Linear(8, 3)}
     model = Net(forward, norm=norm, head=nn.Linear(3, 9, bias=False), **layers)
-    return model.eval(), labelled(torch.randn(7, 2, 5, 5))
+    return model.eval(), labelled(torch.randn(7, 1, 5, 5))
 
 
 def test_gradients_of_a_whole_model(swapped, tmp_path):
