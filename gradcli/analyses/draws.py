@@ -8,15 +8,19 @@ import torch
 from torch import Tensor
 
 from gradcli.analyses.screening import finite_positions, stop_on_nonfinite
+from gradcli.engine.behaviour import Behaviour
 from gradcli.engine.engine import Engine
 from gradcli.engine.forms import Dense, spans, step_for
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.pieces import Piece
+from gradcli.engine.session import Run
 from gradcli.engine.tally import Tallies
 from gradcli.errors import InputError, counted
 from gradcli.precision import working
 
 SCOPES = ("param", "model")
+# With fewer minibatches to a batch, a plain backward pass for each is as fast.
+_POOLED = 4
 
 
 class Draws:
@@ -60,10 +64,39 @@ class Draws:
 
         if self.size == 1:
             engine.fold_gradients(stage, np.sort(drawn[:, 0]), tallies, add_finite)
-        else:
-            engine.fold_units(
-                stage, list(drawn), tallies, lambda k: add_finite(self._mean(drawn[k]))
-            )
+            return
+        each = self._per_batch()
+        units = [drawn[span.start : span.stop].ravel() for span in spans(len(drawn), each)]
+
+        def add_unit(number: int) -> None:
+            minibatches = units[number].reshape(-1, self.size)
+            if len(minibatches) == 1 or not self._added_together(units[number], add_finite):
+                for minibatch in minibatches:
+                    add_finite(self._mean(minibatch))
+
+        engine.fold_units(stage, units, tallies, add_unit)
+
+    def _per_batch(self) -> int:
+        """How many minibatches to run as one batch, whose per-sample gradients are then pooled."""
+        engine, batches = self._engine, self._engine.batches
+        each = len(batches.plan(self.positions)[0]) // self.size
+        if each < _POOLED or batches.behaviour != Behaviour() or engine.tract.lambdas:
+            return 1
+        return each if engine.capture.loops_none() else 1
+
+    def _added_together(self, positions: np.ndarray, add: Callable[[Gradients], None]) -> bool:
+        """False, with nothing added, if the samples' gradients did not come in one piece."""
+        added = False
+
+        def add_run(run: Run) -> None:
+            nonlocal added
+            if len(run.group) == len(positions):
+                gradients = next(self._engine.capture.gradients(run))
+                if added := len(gradients) == len(positions):
+                    add(gradients.pooled(self.size))
+
+        self._engine.batches.run(positions, add_run)
+        return added
 
     def _mean(self, minibatch: np.ndarray) -> Gradients:
         engine = self._engine

@@ -1,7 +1,5 @@
 """The singular values of many flat matrices, as precisely as their rank needs."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 from torch import Tensor
 
@@ -11,8 +9,6 @@ from gradcli.engine.forms import step_for
 _RESOLVED = 1e-2
 # Up to this many columns, a Gram matrix costs little beside its eigenvalues, even in float64.
 _SHORT = 128
-# The fewest matrices that repay a thread.
-_SHARE = 256
 
 
 def singular_values(matrices: Tensor, threshold: float) -> Tensor:
@@ -42,13 +38,4 @@ def _from_gram(wide: Tensor, dtype: torch.dtype) -> Tensor:
         part = part.to(dtype)
         gram += part @ part.mT
     gram[~gram.sum((1, 2)).isfinite()] = 0
-    return _eigenvalues(gram).clamp_(min=0).sqrt_().flip(1)
-
-
-def _eigenvalues(matrices: Tensor) -> Tensor:
-    """On a CPU, torch takes the matrices one after another on one thread."""
-    threads = min(torch.get_num_threads(), len(matrices) // _SHARE)
-    if threads < 2 or not matrices.is_cpu:
-        return torch.linalg.eigvalsh(matrices)
-    with ThreadPoolExecutor(threads) as pool:
-        return torch.cat(list(pool.map(torch.linalg.eigvalsh, matrices.chunk(threads))))
+    return torch.linalg.eigvalsh(gram).clamp_(min=0).sqrt_().flip(1)

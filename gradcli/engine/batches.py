@@ -17,7 +17,8 @@ from gradcli.errors import InputError, RunError
 from gradcli.layers.solvers import NotConverged
 
 INTERACTING_BATCH = 32
-_LARGEST_BATCH = 4000
+# Past the first of these, a batch must be used several times to repay the memory that it touches.
+_LARGEST_BATCH, _USES = (1000, 4000), 8
 _PROBE = 3
 _PROBE_TOKENS = 256
 _HOST_BYTES = 96 << 20, 256 << 20
@@ -124,8 +125,8 @@ class Batches(Tally):
             return session.settings.batch_size
         if self.behaviour.interacting:
             return INTERACTING_BATCH
-        size = self._bytes // self._each(first)
-        size = int(np.clip(size, 1, _LARGEST_BATCH))
+        largest = np.clip(len(session.positions) // _USES, *_LARGEST_BATCH)
+        size = int(np.clip(self._bytes // self._each(first), 1, largest))
         return size - size % (8 if size > 16 else min(2, size))  # to share out among threads
 
     def _each(self, position: int) -> float:

@@ -51,6 +51,7 @@ class Capture(Tally):
         self._shared: set[SiteKey] = set()
         self._verified: set[tuple[str, object]] = set()
         self._learned = False
+        self._probe_looped: dict[str, str] = {}
         self._surrogate = self._suspected = surrogate
         self._always_looped = {
             name: "complex numbers" if parameter.is_complex() else "a gradient hook"
@@ -69,7 +70,13 @@ class Capture(Tally):
         """Run the self-checks on the probe, so that larger batches like it need none."""
         batches, self._learned = self._batches, True
         if batches.probed is not None:
-            self.cut(batches.probe or self._session.forward(batches.probed))
+            self._probe_looped = self.cut(batches.probe or self._session.forward(batches.probed))[1]
+
+    def loops_none(self) -> bool:
+        """Whether the probe needed the loop for no parameter."""
+        if not self._learned:
+            self.learn()
+        return not self._probe_looped
 
     def gradients(self, run: Run) -> Iterator[Gradients]:
         """The run's gradients; in several parts where looped ones would not fit in memory."""

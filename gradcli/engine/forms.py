@@ -58,6 +58,10 @@ def gram_squares(left: Tensor, right: Tensor) -> Tensor:
     return torch.stack([terms.sum((1, 2)), terms.diagonal(dim1=1, dim2=2).sum(1)]).double()
 
 
+def _pooled_rows(rows: Tensor, size: int) -> Tensor:
+    return rows.unflatten(0, (-1, size)).flatten(1, 2)
+
+
 class Form(ABC):
     """The gradients of `count` samples with respect to a matrix of `shape`."""
 
@@ -85,6 +89,10 @@ class Form(ABC):
     @abstractmethod
     def double(self) -> "Form":
         """The same gradients, evaluated in float64."""
+
+    @abstractmethod
+    def pooled(self, size: int) -> "Form":
+        """The mean gradient of each `size` consecutive samples."""
 
     @abstractmethod
     def dense(self) -> Tensor:
@@ -140,6 +148,9 @@ class Dense(Form):
     def double(self) -> "Dense":
         return Dense(self.values.double())
 
+    def pooled(self, size: int) -> "Dense":
+        return Dense(self.values.unflatten(0, (-1, size)).mean(1))
+
     def dense(self) -> Tensor:
         return self.values
 
@@ -177,6 +188,9 @@ class Outer(Form):
 
     def double(self) -> "Outer":
         return Outer(self.left.double(), self.right.double())
+
+    def pooled(self, size: int) -> "Outer":
+        return Outer(_pooled_rows(self.left / size, size), _pooled_rows(self.right, size))
 
     def dense(self) -> Tensor:
         return self.left.mT @ self.right
@@ -247,6 +261,10 @@ class Indexed(Form):
     def double(self) -> "Indexed":
         return replace(self, values=self.values.double())
 
+    def pooled(self, size: int) -> "Indexed":
+        values = _pooled_rows(self.values / size, size)
+        return Indexed(_pooled_rows(self.index, size), values, self.height)
+
     def dense(self) -> Tensor:
         return self._spread(self.index, self.height)
 
@@ -289,6 +307,9 @@ class Tied(Form):
 
     def double(self) -> "Tied":
         return Tied(self.outer.double(), self.indexed.double())
+
+    def pooled(self, size: int) -> "Tied":
+        return Tied(self.outer.pooled(size), self.indexed.pooled(size))
 
     def dense(self) -> Tensor:
         values = self.indexed.values
@@ -352,6 +373,17 @@ class Lazy(Form):
 
     def double(self) -> "Lazy":
         return replace(self, make=lambda samples: self.make(samples).double(), shortcut=None)
+
+    def pooled(self, size: int) -> "Lazy":
+        def make(pools: Picks) -> Form:
+            own = self.take([pool * size + place for pool in pools for place in range(size)])
+            if size <= self.step:
+                return own.make(own.samples).pooled(size)
+            mean = torch.full([size], 1 / size, dtype=torch.float64, device=device)
+            return Dense(own.weighted(mean)[None])
+
+        device = self.like.device if size > self.step else None
+        return Lazy(range(self.count // size), self.matrix, max(1, self.step // size), make)
 
     def dense(self) -> Tensor:
         return torch.cat([part.dense().reshape(-1, *self.shape) for part in self.parts()])

@@ -1,6 +1,6 @@
 """The per-sample gradients of one batch, and the quantities that analyses take from them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,19 +41,23 @@ class Gradients:
             [self.positions[i] for i in samples],
             pick(self.losses, samples),
             {name: pick(column, samples) for name, column in self.columns.items()},
-            {
-                name: [Piece(piece.form.take(samples), piece.start) for piece in pieces]
-                for name, pieces in self.pieces.items()
-            },
+            self._changed(lambda form: form.take(samples)),
         )
 
     def double(self) -> "Gradients":
         """The same gradients, evaluated in float64."""
-        pieces = {
-            name: [Piece(piece.form.double(), piece.start) for piece in pieces]
+        return replace(self, pieces=self._changed(lambda form: form.double()))
+
+    def pooled(self, size: int) -> "Gradients":
+        """The means of each `size` consecutive samples, under the position of the first."""
+        pieces = self._changed(lambda form: form.pooled(size))
+        return Gradients(self.positions[::size], self.losses.view(-1, size).mean(1), {}, pieces)
+
+    def _changed(self, change: Callable[[Form], Form]) -> dict[str, list[Piece]]:
+        return {
+            name: [Piece(change(piece.form), piece.start) for piece in pieces]
             for name, pieces in self.pieces.items()
         }
-        return replace(self, pieces=pieces)
 
     def squares(self) -> Tensor:
         """Squared norms, as (samples, parameters) in float64."""

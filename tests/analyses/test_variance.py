@@ -5,7 +5,9 @@ from safetensors.numpy import load_file
 from torch import nn
 
 import gradcli
+from gradcli.engine import forms
 from tests import oracle
+from tests.analyses.given import drawn
 from tests.engine import hazards
 from tests.models import Net
 
@@ -256,3 +258,18 @@ def test_every_coordinate_of_later_batches_at_any_scale(scale, rows, tmp_path):
         given(draws, torch.float32, rows, batch_size=20), "bucket", bucket_size=1
     ).table
     np.testing.assert_allclose(table["variance"], draws.astype(float).var(0, ddof=1), 1e-5)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize("name", hazards.CASES)
+def test_minibatches_that_share_a_batch(name, chunked, tmp_path, monkeypatch):
+    if chunked:
+        monkeypatch.setattr(forms, "BUDGETS", dict.fromkeys(forms.BUDGETS, 40))
+    model, data = hazards.model(name), hazards.data(name)
+    size = 2 + chunked
+    draws = drawn(oracle.joined(oracle.loop(model, data)), size)
+    problem = gradcli.Problem(model, data, batch_size=4 * size)
+    gradcli.variance(problem, draw_size=size, save=tmp_path / "m.npy")
+    mean, variance = np.load(tmp_path / "m.npy")
+    oracle.assert_close(mean, draws.mean(0))
+    oracle.assert_close(variance, draws.var(0, ddof=1))

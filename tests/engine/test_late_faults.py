@@ -1,12 +1,17 @@
 """Models that look ordinary on the probe and the first batches, and then change."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import gradcli
+from gradcli.engine import batches, layouts
 from tests import oracle
+from tests.analyses.given import drawn
 from tests.models import Net, labelled
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -135,6 +140,52 @@ def test_late_fault(name, batch_size, tmp_path):
     looped = {key for key, path in oracle.paths(problem).items() if path != "rule"}
     assert looped <= ({"layer.weight"} if "script" in name or "custom" in name else set())
     assert looped or name != "custom_function"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_late_fault_among_pairs(name, tmp_path, monkeypatch):
+    """A large model's probe has three samples and its batches two."""
+    monkeypatch.setattr(batches, "_LARGEST_BATCH", (2, 2))
+    body, inputs = CASES[name]
+    model, data = Net(body(), layer=nn.Linear(5, 5), head=nn.Linear(5, 3)), labelled(inputs())
+    oracle.assert_exact(gradcli.Problem(model, data), oracle.loop(model, data), tmp_path)
+
+
+def test_pairs_on_a_branch_of_their_own_are_measured_once(monkeypatch):
+    def body(net, x):
+        return net.head(net.layer(x.flip(0)).flip(0) if len(x) == 2 else net.layer(x))
+
+    monkeypatch.setattr(batches, "_LARGEST_BATCH", (2, 2))
+    shuffled = Net(body, layer=nn.Linear(5, 5), head=nn.Linear(5, 3))
+    plain = Net(
+        lambda net, x: net.head(net.layer(x * 1 if len(x) == 2 else x)),
+        layer=shuffled.layer,
+        head=shuffled.head,
+    )
+    data = labelled(torch.randn(12, 5))
+    expected = np.linalg.norm(oracle.joined(oracle.loop(plain, data)), axis=1)
+    for model, measurements in (shuffled, 7), (plain, 2):
+        with mock.patch.object(layouts, "measure", wraps=layouts.measure) as measure:
+            norms = gradcli.sample_grads(gradcli.Problem(model, data)).table["grad_norm"]
+        oracle.assert_close(norms, expected)
+        assert measure.call_count == measurements
+
+
+@pytest.mark.parametrize("memory_runs_out", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_late_fault_among_minibatches(name, memory_runs_out, tmp_path):
+    body, inputs = CASES[name]
+    forward = body()
+
+    def limited(net, x):
+        if memory_runs_out and len(x) > 5:
+            raise torch.OutOfMemoryError("out of memory")
+        return forward(net, x)
+
+    model, data = Net(limited, layer=nn.Linear(5, 5), head=nn.Linear(5, 3)), labelled(inputs())
+    draws = drawn(oracle.joined(oracle.loop(model, data)), 2)
+    gradcli.variance(gradcli.Problem(model, data), draw_size=2, save=tmp_path / "m.npy")
+    oracle.assert_close(np.load(tmp_path / "m.npy"), [draws.mean(0), draws.var(0, ddof=1)])
 
 
 def test_interaction_that_begins_late_restarts_at_the_fixed_batch_size():

@@ -1,5 +1,6 @@
 """Small configurations of real architectures, with padded samples of unequal length."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import gradcli
 from tests import oracle
+from tests.analyses.given import drawn
 
 SIZES = {
     "hidden_size": 16,
@@ -134,6 +136,9 @@ def test_exact_and_on_rules(name, side, tmp_path):
     assert not oracle.assert_exact(problem, expected, tmp_path, tolerance).notes
     assert set(oracle.paths(problem).values()) == {"rule"}
     assert not oracle.assert_exact(problem, expected, tmp_path, 1e-4, dtype="float32").notes
+    draws = drawn(oracle.joined(expected), 2)
+    gradcli.variance(problem, draw_size=2, batch_size=8, save=tmp_path / "m.npy")
+    oracle.assert_close(np.load(tmp_path / "m.npy")[1], draws.var(0, ddof=1), tolerance)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
