@@ -29,6 +29,7 @@ def test_gradcli_and_the_peers_within_torch_pass_their_checks(name, tmp_path):
     cell = run(QUANTITIES[name], peers, tmp_path)
     assert (cell.wrong, cell.rejected) == (None, {})
     assert {*cell.finalists, *cell.others} == set(peers)
+    assert cell.products > 0
     assert (cell.ratio is not None) == bool(peers)
 
 
@@ -87,13 +88,15 @@ def test_only_the_batches_of_a_partial_run_are_scaled(tmp_path, monkeypatch):
 
 def test_curvature_cells_count_for_ten_at_most(capsys):
     cells = {
-        name: Cell(8, ours=1.0, plain=1.0, finalists={"loop": Standing(seconds, 1, False)})
+        name: Cell(
+            8, ours=1.0, plain=1.0, products=0.5, finalists={"loop": Standing(seconds, 1, False)}
+        )
         for name, seconds in {"fast": 1000.0, "slow": 0.4}.items()
     }
     print_means({"norms": cells, "ggn": cells})
     printed = capsys.readouterr().out
-    assert "| Norms and variance | 2 | 20.0 | 2 | norms/slow |" in printed
-    assert "capped at 10x | 2 | 2.00 | 2 | ggn/slow |" in printed
+    assert "| Norms and variance | 2 | 20.0 | 2 | norms/slow | 40.0 |" in printed
+    assert "capped at 10x | 2 | 2.00 | 2 | ggn/slow | 2.83 |" in printed
 
 
 def test_the_search_finds_the_best_size_and_drops_what_is_hopeless_or_too_large():

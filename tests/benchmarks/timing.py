@@ -1,12 +1,15 @@
 """Timing several things side by side on a noisy machine."""
 
 import platform
+import re
 import statistics
 import time
 from functools import partial
 from pathlib import Path
 
 import torch
+
+_PRODUCT = re.compile(r"aten::((add|b|baddb)?mm_?$|.*conv(olution|2d)|_scaled_dot_product)")
 
 
 def now(device="cpu"):
@@ -20,6 +23,15 @@ def seconds(job, device="cpu"):
     start = now(device)
     job()
     return now(device) - start
+
+
+def product_seconds(job, device="cpu"):
+    """The part of a job's time that is spent inside torch's products and convolutions."""
+    with torch.profiler.profile() as profile:
+        job()
+    clock = "self_cpu_time_total" if device == "cpu" else "self_device_time_total"
+    events = profile.key_averages()
+    return sum(getattr(event, clock) for event in events if _PRODUCT.match(event.key)) / 1e6
 
 
 def interleaved(timers, repeats, patience=float("inf")):

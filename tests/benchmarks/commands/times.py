@@ -24,7 +24,8 @@ _SMALL = {
     "digits_deq": ["implicit"],
 }
 _TABLE = [
-    *("check", "grads", "variance", "sample-grads", "sample-grads --by param"),
+    *("check", "grads", "variance", "variance --draw-size 32"),
+    *("sample-grads", "sample-grads --by param"),
     *("sample-grads --cosine", "sample-grads --params '*bias' --save g.npy"),
     *("hessian-diag", "jacobian", "buckets", "doctor", "report --out report"),
 ]

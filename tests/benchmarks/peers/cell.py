@@ -10,7 +10,7 @@ from tests.benchmarks.peers.builtin import plain_pass
 from tests.benchmarks.peers.libraries import LeftOut
 from tests.benchmarks.peers.runner import Runner, bounded_memory
 from tests.benchmarks.peers.search import Entrant, ladder, race
-from tests.benchmarks.timing import interleaved, seconds
+from tests.benchmarks.timing import interleaved, product_seconds, seconds
 
 _PEER_SECONDS, _PLAIN_SECONDS = 0.7, 0.25
 _CLOSE = 1.15
@@ -28,6 +28,7 @@ class Standing(NamedTuple):
 class Cell:
     """
     Attributes:
+        products: The part of gradcli's time that is in products and convolutions.
         wrong: How gradcli differs from the reference, if it does.
         finalists: The peers that were timed in turn with gradcli.
         others: The slower peers, with their times from the search.
@@ -37,6 +38,7 @@ class Cell:
     samples: int
     ours: float = 0.0
     plain: float = 0.0
+    products: float = 0.0
     wrong: str | None = None
     finalists: dict[str, Standing] = field(default_factory=dict)
     others: dict[str, Standing] = field(default_factory=dict)
@@ -96,10 +98,10 @@ def _checked(quantity, peers, few, case, path):
     return cell, entrants
 
 
-def _ours(quantity, case, path):
+def _ours(quantity, case, path, clock=seconds):
     path.unlink(missing_ok=True)
     gc.collect()
-    return seconds(partial(quantity.call, case.problem, path), case.device)
+    return clock(partial(quantity.call, case.problem, path), case.device)
 
 
 def _in_turn(entrants, timers, rounds):
@@ -141,6 +143,7 @@ def measured(quantity, peers, few, case, batch, path, repeats, patience=float("i
         if count == len(ranked) or entrants[ranked[count]].seconds >= cell.best.seconds:
             break
     cell.ours, cell.plain = times["gradcli"], times["plain"]
+    cell.products = min(cell.ours, _ours(quantity, case, path, product_seconds))
     for name in ranked[count:]:
         size = entrants[name].size
         cell.others[name] = Standing(

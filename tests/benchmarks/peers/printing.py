@@ -20,15 +20,16 @@ def print_setting(device, seed):
     shapes = "the usual shapes" if seed is None else f"shapes drawn from seed {seed}"
     print(f"{machine(device)}; float32; {shapes}.\n{', '.join(found)}.\n")
     print(
-        "Passes: gradcli's time in plain forward-and-backward passes. A peer's time that is marked "
-        "~ was measured on fewer samples and scaled. Bold: gradcli is the slower."
+        "Passes: gradcli's time in plain forward-and-backward passes. Products: the share of it in "
+        "matrix products and convolutions. A peer's time that is marked ~ was measured on fewer "
+        "samples and scaled. Bold: gradcli is the slower."
     )
 
 
 def print_heading(quantity):
     section(quantity)
-    columns = "Workload", "Samples", "gradcli (s)", "Passes", "Fastest peer", "Batch", "Peer (s)"
-    heading(*columns, "Speed-up")
+    ours = "Workload", "Samples", "gradcli (s)", "Passes", "Products"
+    heading(*ours, "Fastest peer", "Batch", "Peer (s)", "Speed-up")
 
 
 def _seconds(standing):
@@ -41,7 +42,8 @@ def print_cell(workload, cell):
         peer = [cell.fastest, cell.best.size, _seconds(cell.best)]
     if cell.ratio:
         verdict = f"**{number(cell.ratio)}**" if cell.ratio < 1 else cell.ratio
-    row(workload, cell.samples, cell.ours, cell.ours / cell.plain, *peer, verdict)
+    share = f"{cell.products / cell.ours:.0%}"
+    row(workload, cell.samples, cell.ours, cell.ours / cell.plain, share, *peer, verdict)
 
 
 def print_others(cells):
@@ -62,17 +64,19 @@ def print_means(results):
     """`results` holds the cells by quantity and workload."""
     section("Geometric means")
     if any(cell.ratio for cells in results.values() for cell in cells.values()):
-        heading("Quantities", "Cells", "Speed-up", "Target", "Cells under 1x")
+        heading("Quantities", "Cells", "Speed-up", "Target", "Cells under 1x", "Products alone")
     for title, (quantities, cap, target) in _MEANS.items():
-        ratios = {
-            f"{quantity}/{workload}": min(cell.ratio, cap)
+        cells = {
+            f"{quantity}/{workload}": cell
             for quantity in quantities
             for workload, cell in results.get(quantity, {}).items()
             if cell.ratio
         }
-        if ratios:
-            slower = ", ".join(name for name, ratio in ratios.items() if ratio < 1) or "none"
-            row(title, len(ratios), geometric_mean(ratios.values()), target, slower)
+        if cells:
+            slower = ", ".join(name for name, cell in cells.items() if cell.ratio < 1) or "none"
+            mean = geometric_mean(min(cell.ratio, cap) for cell in cells.values())
+            bound = geometric_mean(min(c.best.seconds / c.products, cap) for c in cells.values())
+            row(title, len(cells), mean, target, slower, bound)
     passes = [
         f"{quantity} {number(geometric_mean(cell.ours / cell.plain for cell in cells.values()))}"
         for quantity, cells in results.items()
