@@ -13,8 +13,8 @@ from gradcli.analyses.grouping import ratio
 from gradcli.analyses.preconditioning import analyse_gradients
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import require_choice, require_count
+from gradcli.engine.chunks import step_for
 from gradcli.engine.engine import Engine
-from gradcli.engine.forms import step_for
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.memory import require_rows
 from gradcli.engine.tally import Tally

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gradcli.analyses.grouping import ratio
 from gradcli.analyses.screening import require_some
+from gradcli.engine.chunks import pick
 from gradcli.engine.engine import Engine
-from gradcli.engine.forms import pick
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.tally import Tally
 from gradcli.result import Result

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from gradcli.analyses.screening import finite_positions, stop_on_nonfinite
 from gradcli.engine.behaviour import Behaviour
+from gradcli.engine.chunks import spans, step_for
 from gradcli.engine.engine import Engine
-from gradcli.engine.forms import Dense, spans, step_for
+from gradcli.engine.forms import Dense
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.pieces import Piece
 from gradcli.engine.session import Run

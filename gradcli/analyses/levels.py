@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradcli.engine.forms import step_for
+from gradcli.engine.chunks import step_for
 from gradcli.engine.tally import Tally
 from gradcli.vectors import Norm, cut, scaled
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradcli.analyses.grouping import ratio
-from gradcli.engine.forms import step_for
+from gradcli.engine.chunks import step_for
 
 SUMS = ("numel", "signal", "noise", "live", "share", "log_share")
 """What is summed over a group: 1, m², v, whether it is live, its noise share r, and ln r."""

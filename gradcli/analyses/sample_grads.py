@@ -17,8 +17,8 @@ from gradcli.analyses.saving import Destination, TensorFile, saving
 from gradcli.analyses.screening import nonfinite_note, require_some
 from gradcli.analyses.sweep import swept
 from gradcli.arguments import listed, require_choice, require_count
+from gradcli.engine.chunks import spans, step_for
 from gradcli.engine.engine import Engine
-from gradcli.engine.forms import spans, step_for
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.memory import require_rows
 from gradcli.engine.tally import Rows, Tally

@@ -14,8 +14,8 @@ from gradcli.curvature.products import joined, real_size
 from gradcli.curvature.structure import operation, work
 from gradcli.curvature.taps import JacobianSession
 from gradcli.engine.backward import Place, batched, pulled_back, unit_columns
+from gradcli.engine.chunks import spans, step_for
 from gradcli.engine.engine import Engine
-from gradcli.engine.forms import spans, step_for
 from gradcli.engine.graph import is_opaque, shape_of, walk
 from gradcli.engine.loop import plain_gradients
 from gradcli.engine.rules.registry import saved

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from gradcli.curvature.structure import consumers, operation
-from gradcli.engine.forms import spans
+from gradcli.engine.backward import pulled_back
+from gradcli.engine.chunks import spans
 from gradcli.engine.graph import Edge, shape_of, walk
 from gradcli.engine.rules.registry import saved
+from gradcli.precision import tolerance
 
 _RESHAPES = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze")
 _LEAST_WIDTH, _BLOCKS = 32, 4
@@ -37,16 +39,18 @@ class Narrowing:
                 break
         if len(path) < 2 or (operation(node), slot) not in (("Mm", 0), ("Addmm", 1)):
             return None
-        matrix = saved(node, "mat2") * (saved(node, "alpha") if slot else 1)
+        matrix = saved(node, "mat2")
         fits = shape_of((node, 0))[0] == len(tap) and tap[0].numel() == len(matrix)
-        exact = matrix.dtype in (torch.float32, torch.float64)
+        exact = matrix.dtype in (torch.float32, torch.float64) and matrix.layout == torch.strided
         if not (fits and exact and _LEAST_WIDTH <= min(matrix.shape) <= self._rows / 16):
             return None
-        if self._matrix is None or not matrix.equal(self._matrix):
-            if self._matrix is not None or not matrix.isfinite().all():
-                return None  # a matrix that changes would have to be factorised for every batch
-            self._matrix, self._factor = matrix, torch.linalg.qr(matrix, mode="r").R.T
-        return node, 0
+        matrix = matrix * (saved(node, "alpha") if slot else 1)
+        if self._matrix is None:
+            self._matrix = matrix
+            if _only_multiplies((node, 0), tap, matrix):
+                self._factor = torch.linalg.qr(matrix, mode="r").R.T
+        # A matrix that changes would have to be factorised for every batch.
+        return (node, 0) if self._factor.numel() and matrix.equal(self._matrix) else None
 
     def columns(self, grad: Tensor) -> Tensor:
         """The rows of AL, from those of A."""
@@ -54,3 +58,16 @@ class Narrowing:
         blocks = spans(width, -(-width // _BLOCKS))
         parts = [grad[:, s.start :] @ self._factor[s.start :, s.start : s.stop] for s in blocks]
         return torch.cat(parts, 1)
+
+
+def _only_multiplies(layer: Edge, tap: Tensor, matrix: Tensor) -> bool:
+    """Whether the pass from `layer` to `tap` is as the graph says. It does not show hooks."""
+    generator = torch.Generator(tap.device).manual_seed(0)
+    # Large, so that a hook which clips would show.
+    seed = matrix.new_empty(shape_of(layer)).normal_(0, 1e6, generator=generator)
+    (grad,) = pulled_back([layer], [seed], [tap])
+    expected = seed[:8] @ matrix.T
+    if grad is None:
+        return False
+    error = grad[:8].reshape(expected.shape) - expected
+    return bool(error.double().norm() < tolerance(matrix.dtype) * expected.double().norm())

@@ -16,9 +16,9 @@ from gradcli.curvature.structure import NODE_COST, Nodes, curved, frontier, unde
 from gradcli.curvature.terms import AtOutputs, AtWeights, ByAutograd, ByRules, GaussNewton, Term
 from gradcli.engine.backward import pulled_back
 from gradcli.engine.capture import Capture
+from gradcli.engine.chunks import step_for
 from gradcli.engine.cut import Cut
 from gradcli.engine.engine import Engine
-from gradcli.engine.forms import step_for
 from gradcli.engine.graph import Edge, Graph, walk
 from gradcli.engine.session import Run
 from gradcli.errors import InputError

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradcli.engine.forms import step_for
+from gradcli.engine.chunks import step_for
 
 # A float32 Gram matrix resolves singular values down to this share of the largest.
 _RESOLVED = 1e-2

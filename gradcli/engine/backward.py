@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from gradcli.engine.forms import spans
+from gradcli.engine.chunks import spans
 from gradcli.engine.graph import Edge
 
 Place = Tensor | Edge

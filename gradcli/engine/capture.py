@@ -11,8 +11,9 @@ from torch import Tensor
 from gradcli.engine.backward import Place, pulled_back
 from gradcli.engine.batches import Batches
 from gradcli.engine.behaviour import Restart
+from gradcli.engine.chunks import spans
 from gradcli.engine.cut import Contribution, Cut, Outputs, Path, contributions, gathered
-from gradcli.engine.forms import Dense, spans
+from gradcli.engine.forms import Dense
 from gradcli.engine.gradients import Gradients
 from gradcli.engine.graph import Edge, Graph, Site, SiteKey, is_opaque, kind, shape_of
 from gradcli.engine.layouts import Layouts

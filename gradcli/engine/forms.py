@@ -6,50 +6,14 @@ zeros.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from gradcli.engine.chunks import Picks, pick, spans, step_for
 from gradcli.precision import squared_norms
-
-Picks = Sequence[int]
-
-BUDGETS = {"cache": 1 << 19, "host": 1 << 22, "cuda": 1 << 26}
-"""The most elements in one temporary tensor."""
-
-
-def step_for(elements: int, device: torch.device, cached: bool = False) -> int:
-    """How many things of `elements` elements to make at a time, optionally within the CPU cache."""
-    budget = BUDGETS["cuda" if device.type == "cuda" else "cache" if cached else "host"]
-    step = budget // max(1, elements)
-    return max(1, step - step % 2)  # an even number shares out better among threads
-
-
-def spans(count: int, step: int) -> Iterator[range]:
-    """Consecutive ranges of at most `step` that cover `range(count)`."""
-    return (range(start, min(start + step, count)) for start in range(0, count, step))
-
-
-def pick(tensor: Tensor, samples: Picks) -> Tensor:
-    """The rows of the given samples; a view where they are consecutive."""
-    if isinstance(samples, range):
-        return tensor[samples.start : samples.stop]
-    return tensor[torch.tensor(samples, dtype=torch.long, device=tensor.device)]
-
-
-def live_rows(grads: Tensor, other: Tensor) -> Tensor | None:
-    """The rows of (samples, rows, columns) that are not zero in every sample, if few enough.
-
-    None also if the `other` factor is not finite, since zero times that is not zero; and on a GPU,
-    which would have to be waited for.
-    """
-    most = 0.75 * grads.shape[1]
-    if not grads.is_cpu or grads[..., :8].abs().amax((0, 2)).count_nonzero() > most:
-        return None
-    (rows,) = ((grads.amax(2) != 0) | (grads.amin(2) != 0)).any(0).nonzero(as_tuple=True)
-    return rows if 0 < len(rows) <= most and other.sum().isfinite() else None
 
 
 def gram_squares(left: Tensor, right: Tensor) -> Tensor:

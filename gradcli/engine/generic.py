@@ -9,7 +9,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from gradcli.engine.forms import Form, Picks, lazily_dense, step_for
+from gradcli.engine.chunks import Picks, step_for
+from gradcli.engine.forms import Form, lazily_dense
 from gradcli.engine.graph import Site, Use, shape_of
 from gradcli.engine.ownership import Owners
 from gradcli.precision import widened

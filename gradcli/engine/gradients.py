@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gradcli.engine.forms import Dense, Form, Picks, pick, spans, step_for
+from gradcli.engine.chunks import Picks, pick, spans, step_for
+from gradcli.engine.forms import Dense, Form
 from gradcli.engine.pieces import Piece, assembled
 from gradcli.precision import squared_norms
 

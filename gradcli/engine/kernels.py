@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradcli.engine.forms import live_rows, spans, step_for
+from gradcli.engine.channels import is_channels_last
+from gradcli.engine.chunks import BUDGETS, spans, step_for
 from gradcli.engine.graph import Node, kind, shape_of
 from gradcli.patches import Axis, windows
 
@@ -38,7 +39,7 @@ class _Swap(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        offered = func is self._operation and not types and _is_ordinary(args[0])
+        offered = func is self._operation and not types and all(map(_is_ordinary, args[:3]))
         result = self._kernel(*args, **kwargs) if offered else None
         return func(*args, **kwargs) if result is None else result
 
@@ -52,9 +53,16 @@ class _Swap(TorchDispatchMode):
         node.register_hook(switch_off)
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def _is_ordinary(tensor: Tensor | None) -> bool:
+    if tensor is None:
+        return True
     exact = tensor.dtype in (torch.float32, torch.float64)
     return exact and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _gradient_for(inputs: Tensor) -> Tensor:
+    """Laid out as by torch's own kernels, on which a custom backward may rely."""
+    return torch.empty_like(inputs) if is_channels_last(inputs) else inputs.new_empty(inputs.shape)
 
 
 def _by_columns(left: Tensor, right: Tensor) -> Tensor:
@@ -73,6 +81,19 @@ def linear(func: Callable[..., Any], input: Tensor, weight: Tensor, *rest: Any, 
         return func(input, weight, *rest, **kw)
 
 
+def live_rows(grads: Tensor, other: Tensor) -> Tensor | None:
+    """The rows of (samples, rows, columns) that are not zero in every sample, if few enough.
+
+    None also if the `other` factor is not finite, since zero times that is not zero; and on a GPU,
+    which would have to be waited for.
+    """
+    most = 0.75 * grads.shape[1]
+    if not grads.is_cpu or grads[..., :8].abs().amax((0, 2)).count_nonzero() > most:
+        return None
+    (rows,) = ((grads.amax(2) != 0) | (grads.amin(2) != 0)).any(0).nonzero(as_tuple=True)
+    return rows if 0 < len(rows) <= most and other.sum().isfinite() else None
+
+
 def _by_live_rows(grad: Tensor, matrix: Tensor) -> Tensor | None:
     """Rows that the loss ignores, such as all but a class token's, need no product."""
     rows = live_rows(grad[None], matrix)
@@ -89,7 +110,8 @@ def _frozen_batch_norm(
     if training or any(wanted[1:]) or variance.dtype != grad.dtype:
         return None
     scale = (variance + eps).rsqrt_() * (1 if weight is None else weight)
-    return grad * scale.view(-1, *[1] * (grad.ndim - 2)), None, None
+    scale = scale.view(-1, *[1] * (grad.ndim - 2))
+    return torch.mul(grad, scale, out=_gradient_for(inputs)), None, None
 
 
 def _into_few_channels(
@@ -98,6 +120,8 @@ def _into_few_channels(
     """An image's gradient from its patches'. oneDNN's kernel fills 3 lanes of a vector's 8."""
     stride, padding, dilation, transposed, _, groups, wanted = rest
     if transposed or groups > 1 or any(wanted[1:]) or set(dilation) != {1}:
+        return None
+    if weight[0].numel() * grad[0, 0].numel() > BUDGETS["host"]:  # one sample's patches
         return None
     stride, padding = ((list(each) * grad.ndim)[: grad.ndim - 2] for each in (stride, padding))
     axes = [Axis(*each, 1) for each in zip(grad.shape[2:], weight.shape[2:], stride)]
@@ -112,7 +136,7 @@ def _into_few_channels(
         for taps in product(*runs):
             total[:, :, *taps].add_(parts[:, :, *taps])
     inner = (slice(pad, size - pad) for size, pad in zip(space, padding))
-    return padded[:, :, 0][:, :, *inner].contiguous(), None, None
+    return _gradient_for(inputs).copy_(padded[:, :, 0][:, :, *inner]), None, None
 
 
 class _KeptSlope:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from gradcli.engine.forms import Picks
+from gradcli.engine.chunks import Picks
 from gradcli.engine.graph import is_opaque, kind, walk
 from gradcli.engine.session import Run, Session
 from gradcli.precision import widened

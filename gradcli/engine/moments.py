@@ -14,8 +14,9 @@ from torch import Tensor
 
 from gradcli import ranks
 from gradcli.engine.behaviour import Restart
+from gradcli.engine.chunks import step_for
 from gradcli.engine.engine import Engine
-from gradcli.engine.forms import Form, Indexed, step_for
+from gradcli.engine.forms import Form, Indexed
 from gradcli.engine.pieces import Piece
 from gradcli.engine.powers import LIFT, add_powers, in_range, is_single_row
 from gradcli.engine.spreads import CANCELLED, Spread, spread_of
@@ -101,7 +102,7 @@ class _Totals(Tally):
 
     def _takes_sums(self, form: Form) -> bool:
         if self._plain is None and self._count >= _TELLING and self._recent is None:
-            self._in_range, self._plain = self._soundness(2 * CANCELLED)
+            self._in_range, self._plain = self._soundness(CANCELLED)
         elif self._in_range is None and self._count > 1:
             self._in_range = self._soundness(None)[0]
         return self._count > 1 and bool(self._plain or (self._in_range and not is_single_row(form)))

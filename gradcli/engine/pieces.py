@@ -6,17 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradcli.engine.forms import (
-    Dense,
-    Form,
-    Indexed,
-    Lazy,
-    Outer,
-    Picks,
-    Tied,
-    lazily_dense,
-    step_for,
-)
+from gradcli.engine.chunks import Picks, step_for
+from gradcli.engine.forms import Dense, Form, Indexed, Lazy, Outer, Tied, lazily_dense
 
 
 class Piece(NamedTuple):

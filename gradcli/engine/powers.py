@@ -11,9 +11,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gradcli.engine.forms import Dense, Form, Indexed, Outer, Tied, spans, step_for
+from gradcli.engine.chunks import spans, step_for
+from gradcli.engine.forms import Dense, Form, Indexed, Outer, Tied
 
 LIFT = 2.0**30
+# The most samples in one product. Where values repeat, their rounding errors add up in step.
+_TERMS = 1024
 
 
 def in_range(largest: Tensor) -> Tensor:
@@ -55,9 +58,11 @@ def add_powers(
 
 def _add_single_rows(left: Tensor, right: Tensor, squares: Tensor, sums: Tensor | None) -> None:
     """Σg = LᵀR and Σg² = (L∘L)ᵀ(R∘R)."""
-    squares.addmm_(_lifted_square(left, LIFT**0.5).T, _lifted_square(right, LIFT**0.5))
-    if sums is not None:
-        sums.addmm_(left.T, right, alpha=LIFT)
+    # Not `addmm_`, which on small matrices adds the samples to the total one by one.
+    for a, b in zip(left.split(_TERMS), right.split(_TERMS)):
+        squares += _lifted_square(a, LIFT**0.5).T @ _lifted_square(b, LIFT**0.5)
+        if sums is not None:
+            sums.add_(a.T @ b, alpha=LIFT)
 
 
 def _lifted_square(values: Tensor, lift: float) -> Tensor:

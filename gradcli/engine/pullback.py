@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 from gradcli.engine.backward import batched, pulled_back
-from gradcli.engine.forms import Dense, Form, Outer, Picks, lazily_dense, step_for
+from gradcli.engine.chunks import Picks, step_for
+from gradcli.engine.forms import Dense, Form, Outer, lazily_dense
 from gradcli.engine.graph import Edge, Graph, Node, kind, shape_of
 from gradcli.engine.pieces import Piece, assembled, combined
 from gradcli.engine.rules.lookups import LOOKUPS, looked_up

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradcli.engine.forms import Dense, Form, Outer, Tied, step_for
+from gradcli.engine.chunks import step_for
+from gradcli.engine.forms import Dense, Form, Outer, Tied
 from gradcli.engine.powers import LIFT, add_powers, looked_up_rows, tiles
 
-CANCELLED = 1e-2
+CANCELLED = 0.1
 """Deviations under this share of the squares have lost too many digits, if taken from sums."""
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradcli
-from gradcli.engine import forms
+from gradcli.engine import chunks
 from tests import oracle
 from tests.analyses.given import drawn, with_gradients
 from tests.models import labelled
@@ -47,7 +47,7 @@ def test_check_values():
 @pytest.mark.parametrize("scope", ["param", "model"])
 @pytest.mark.parametrize("draw_size", [1, 3])
 def test_against_a_loop_in_row_major_order(scope, draw_size, float64, monkeypatch):
-    monkeypatch.setattr(forms, "BUDGETS", {"cache": 64, "host": 128})
+    monkeypatch.setattr(chunks, "BUDGETS", {"cache": 64, "host": 128})
     layers = nn.Conv2d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(12, 3)
     model, data = nn.Sequential(*layers), labelled(torch.randn(10, 2, 3, 3))
     grads = oracle.loop(model, data)

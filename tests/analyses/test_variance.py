@@ -5,7 +5,7 @@ from safetensors.numpy import load_file
 from torch import nn
 
 import gradcli
-from gradcli.engine import forms
+from gradcli.engine import chunks
 from tests import oracle
 from tests.analyses.given import drawn
 from tests.engine import hazards
@@ -264,7 +264,7 @@ def test_every_coordinate_of_later_batches_at_any_scale(scale, rows, tmp_path):
 @pytest.mark.parametrize("name", hazards.CASES)
 def test_minibatches_that_share_a_batch(name, chunked, tmp_path, monkeypatch):
     if chunked:
-        monkeypatch.setattr(forms, "BUDGETS", dict.fromkeys(forms.BUDGETS, 40))
+        monkeypatch.setattr(chunks, "BUDGETS", dict.fromkeys(chunks.BUDGETS, 40))
     model, data = hazards.model(name), hazards.data(name)
     size = 2 + chunked
     draws = drawn(oracle.joined(oracle.loop(model, data)), size)
@@ -273,3 +273,15 @@ def test_minibatches_that_share_a_batch(name, chunked, tmp_path, monkeypatch):
     mean, variance = np.load(tmp_path / "m.npy")
     oracle.assert_close(mean, draws.mean(0))
     oracle.assert_close(variance, draws.var(0, ddof=1))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("share", [0.5, 0.85, 0.97, 0.995])
+def test_many_samples_with_the_same_few_values(share, rows, tmp_path):
+    """Equal terms round alike, so their errors do not average out."""
+    model, x = nn.Linear(20, 3), 0.9 * (torch.rand(200_000, 1, 20) < share)
+    data = x.expand(-1, rows, -1), torch.zeros(len(x))
+    problem = gradcli.Problem(model, data, lambda out, _: out.mean((1, 2)), params="weight")
+    gradcli.variance(problem, save=tmp_path / "m.npy")
+    expected = (x[:, 0].double() / 3).var(0).repeat(3)
+    np.testing.assert_allclose(np.load(tmp_path / "m.npy")[1], expected, 1e-3)

@@ -132,6 +132,12 @@ def _hooked(net, x):
     return net.rest(net.first(x.flatten(1)))
 
 
+def _hooked_node(net, x):
+    hidden = net.first(x.flatten(1))
+    hidden.grad_fn.register_prehook(lambda grads: (grads[0].clamp(-0.05, 0.05),))
+    return net.rest(hidden)
+
+
 FIRST_LAYERS = {
     "alone": (True, lambda net, x: net.rest(net.first(x.flatten(1)))),
     "no_bias": (True, lambda net, x: net.rest(x.flatten(1) @ net.first.weight.T)),
@@ -143,6 +149,8 @@ FIRST_LAYERS = {
     "skipped": (False, lambda net, x: net.rest(net.first(x.flatten(1))) + x[:, 0, :6]),
     "after_a_function": (False, lambda net, x: net.rest(net.first(x.flatten(1).sin()))),
     "hooked": (False, _hooked),
+    "hooked_node": (False, _hooked_node),
+    "sparse": (False, lambda net, x: net.rest(x.flatten(1) @ net.first.weight.T.data.to_sparse())),
 }
 
 

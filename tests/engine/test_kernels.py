@@ -103,6 +103,23 @@ def test_a_row_that_is_live_only_in_its_last_column(swapped):
     assert swapped == {"mm"}
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("layer", [lambda: nn.BatchNorm2d(2), lambda: nn.Conv2d(2, 16, 3)])
+def test_gradients_keep_the_strides_that_torch_gives_them(swapped, layer, layout):
+    x = torch.randn(3, 2, 5, 4).contiguous(memory_format=layout).requires_grad_()
+    plain, fast = _pair(layer().eval(), x)
+    seed = torch.randn(plain.shape[::-1]).permute(3, 2, 1, 0)
+    torch.testing.assert_close(_pulled(fast, x, seed), _pulled(plain, x, seed), check_stride=True)
+    assert swapped
+
+
+def test_a_sparse_matrix_is_left_to_torch(tmp_path):
+    matrix = torch.randn(20, 4).to_sparse()
+    model = Net(lambda net, x: F.linear(net.layer(x), matrix), layer=nn.Linear(5, 4))
+    data = labelled(torch.randn(7, 5))
+    oracle.assert_exact(gradcli.Problem(model, data), oracle.loop(model, data), tmp_path)
+
+
 def test_a_failing_pass_leaves_no_kernel_switched_on():
     x = torch.randn(3, 2, requires_grad=True)
     inputs = x * 1

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gradcli
-from gradcli.engine import forms
+from gradcli.engine import chunks
 from tests import oracle
 from tests.models import Net
 
@@ -39,8 +39,8 @@ def assert_on_rules(data, model, shape, vocabulary=None):
     problem = gradcli.Problem(
         model, samples, squared_error, batch_size=data.draw(st.integers(1, 7))
     )
-    budgets = data.draw(st.sampled_from([forms.BUDGETS, dict.fromkeys(forms.BUDGETS, 40)]))
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(forms, "BUDGETS", budgets):
+    budgets = data.draw(st.sampled_from([chunks.BUDGETS, dict.fromkeys(chunks.BUDGETS, 40)]))
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(chunks, "BUDGETS", budgets):
         oracle.assert_exact(problem, expected, Path(folder))
     assert set(oracle.paths(problem).values()) == {"rule"}
 

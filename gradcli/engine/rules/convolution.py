@@ -10,16 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradcli.engine.channels import is_channels_last, is_mainstream
-from gradcli.engine.forms import (
-    Form,
-    Lazy,
-    Outer,
-    Picks,
-    gram_squares,
-    lazily_dense,
-    pick,
-    step_for,
-)
+from gradcli.engine.chunks import Picks, pick, step_for
+from gradcli.engine.forms import Form, Lazy, Outer, gram_squares, lazily_dense
 from gradcli.engine.rules.elementwise import summed
 from gradcli.engine.rules.registry import Call, rule
 from gradcli.patches import Axis, patches

@@ -1,7 +1,8 @@
 """Matrix products, to which `linear`, `matmul`, `einsum` and recurrent layers all come down."""
 
 from gradcli.engine import kernels
-from gradcli.engine.forms import Form, Outer, lazily_dense, live_rows, pick, step_for
+from gradcli.engine.chunks import pick, step_for
+from gradcli.engine.forms import Form, Outer, lazily_dense
 from gradcli.engine.graph import kind
 from gradcli.engine.rules.elementwise import summed
 from gradcli.engine.rules.registry import Call, rule
@@ -33,8 +34,8 @@ def product(call: Call) -> Form | None:
     if not call.separates(axis):
         return None
     grad, other = call.split(grad), call.split(other)
-    several = on_right and grad.ndim == 3 and grad.shape[1] > 1
-    if several and grad.numel() >= kernels.LEAST and (rows := live_rows(grad, other)) is not None:
+    large = on_right and grad.ndim == 3 and grad.shape[1] > 1 and grad.numel() >= kernels.LEAST
+    if large and (rows := kernels.live_rows(grad, other)) is not None:
         grad, other = grad[:, rows], other[:, rows]
     left, right = (other, grad) if on_right else (grad.mT, other.mT)
     if left.ndim == 3:
