@@ -79,14 +79,14 @@ def _add_tiles(form: Outer, squares: Tensor, sums: Tensor | None, centre: Tensor
         pairs = zip(left[:, down].split(lanes), right[..., across].split(lanes))
         shape = lanes, *squares[down, across].shape
         block, firsts, seconds = scratch[:, : math.prod(shape)].unflatten(1, shape)
-        about = None if centre is None else centre[down, across].to(left.dtype)
-        _form(firsts, *next(pairs), about)
+        start = None if centre is None else centre[down, across].to(left.dtype) * -LIFT
+        _form(firsts, *next(pairs), start)
         torch.mul(firsts, firsts, out=seconds)
         for a, b in pairs:
             g, first, second = block, firsts, seconds
             if len(a) < lanes:
                 g, first, second = g[: len(a)], first[: len(a)], second[: len(a)]
-            _form(g, a, b, about)
+            _form(g, a, b, start)
             second.addcmul_(g, g)
             if sums is not None:
                 first.add_(g)
@@ -95,11 +95,11 @@ def _add_tiles(form: Outer, squares: Tensor, sums: Tensor | None, centre: Tensor
             _add_lanes(sums[down, across], firsts)
 
 
-def _form(block: Tensor, left: Tensor, right: Tensor, centre: Tensor | None) -> None:
-    if centre is None:
+def _form(block: Tensor, left: Tensor, right: Tensor, start: Tensor | None) -> None:
+    if start is None:
         block.baddbmm_(left, right, beta=0, alpha=LIFT)
     else:
-        torch.baddbmm(centre, left, right, beta=-LIFT, alpha=LIFT, out=block)
+        torch.baddbmm(start, left, right, alpha=LIFT, out=block)
 
 
 def _add_lanes(total: Tensor, lanes: Tensor) -> None:
