@@ -17,8 +17,9 @@ from gradcli.errors import InputError, RunError
 from gradcli.layers.solvers import NotConverged
 
 INTERACTING_BATCH = 32
-# Past the first of these, a batch must be used several times to repay the memory that it touches.
-_LARGEST_BATCH, _USES = (1000, 4000), 8
+_LARGEST_BATCH = 1000, 4000
+# A large batch repays the memory that it touches only in a pass of this many.
+_USES = 6
 _PROBE = 3
 _PROBE_TOKENS = 256
 _HOST_BYTES = 96 << 20, 256 << 20
@@ -60,7 +61,10 @@ class Batches(Tally):
             # Every batch reads all the weights and walks all the graph, whatever its size.
             weights = sum(parameter.nbytes for parameter in session.model.parameters())
             nodes = len(walk(self.probe.losses.grad_fn)) if self.probe else 0
-            wanted = np.clip(max(8 * weights, _NODE_BYTES * nodes), *_HOST_BYTES)
+            lengths, positions = session.samples.lengths, session.positions
+            rows = len(positions) if lengths is None else int(lengths[positions].sum())
+            for_graph = min(_NODE_BYTES * nodes, self._footprint * rows / _USES)
+            wanted = np.clip(max(8 * weights, for_graph), *_HOST_BYTES)
             self._bytes = max(int(wanted), 2 * weights, min(_NODE_BYTES // 4 * nodes, 1 << 29))
         facts = ranks.exchanged("the probe", (self.behaviour, self._bytes, self._footprint))
         self.behaviour, self._bytes, self._footprint = facts[0]
