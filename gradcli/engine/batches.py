@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -68,6 +69,15 @@ class Batches(Tally):
             self._bytes = max(int(wanted), 2 * weights, min(_NODE_BYTES // 4 * nodes, 1 << 29))
         facts = ranks.exchanged("the probe", (self.behaviour, self._bytes, self._footprint))
         self.behaviour, self._bytes, self._footprint = facts[0]
+        if self.probe is not None and self.behaviour == Behaviour() and self._all_alone():
+            self.probe = self.probed = None  # whose backward passes would be the peak of the run
+
+    def _all_alone(self) -> bool:
+        """Whether the samples are so large that each will be a batch."""
+        positions = self._session.positions
+        if self._session.samples.lengths is not None:
+            positions = self._longest_first(positions)
+        return all(min(self._size(end), self._fitting(end)) == 1 for end in positions[[0, -1]])
 
     def _run_probe(self, known: bool) -> None:
         session = self._session
@@ -82,6 +92,8 @@ class Batches(Tally):
         places = np.linspace(0, max(count - 1, 0.75 * (len(positions) - 1)), count).round()
         group = session.read(positions[places.astype(int)].tolist())
         try:
+            if self.budget.stated and count > 2 and self._is_too_much(group):
+                group, count = group.pick([0, count - 1]), 2
             run = session.forward(group)
         except Exception as error:
             if not _may_work_apart(error) or is_out_of_memory(error):
@@ -95,6 +107,13 @@ class Batches(Tally):
             suspects = range(count) if run.watch.volatile else [count - 1]
             self.behaviour = self._examined(run, set(suspects))
         self.probe, self.probed = run, group
+
+    def _is_too_much(self, group: Group) -> bool:
+        """Whether the budget cannot hold the probe, going by one of its samples."""
+        with suppress(Exception):  # the model may need a batch; any other fault recurs
+            each = self._session.forward(group.pick([0])).footprint()
+            return self.budget.room() < _PEAK * each * len(group)
+        return False
 
     def _examined(self, run: Run, suspects: set[int]) -> Behaviour:
         if self._session.is_ragged(run.group):

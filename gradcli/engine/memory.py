@@ -93,10 +93,13 @@ class Budget:
         require_room(size, what, "Narrow --params.", self._device)
         self._taken += size
 
+    def room(self) -> int:
+        return max(self._limit - self._taken, _LEAST_ROOM)
+
     def fitting(self, each: float) -> int:
         """How many samples of `each` bytes fit. A power of two, so that it seldom varies."""
         self._least = self._least or int(each)
-        count = int(max(self._limit - self._taken, _LEAST_ROOM) // each)
+        count = int(self.room() // each)
         return 1 << max(0, count.bit_length() - 1)
 
     def make_way(self, size: float) -> None:

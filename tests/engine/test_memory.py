@@ -1,6 +1,7 @@
 """Budgets, running out of memory, and results too large to hold."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -61,6 +62,23 @@ def test_running_out_halves_the_batch_and_counts_nothing_twice(name, where):
     result = analysis(_problem(where=where), batch_size=16)
     _assert_same(result, analysis(_problem(), batch_size=1))
     assert "Memory ran out" in " ".join(result.notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("sample_grads", {}), ("variance", {}), ("hessian_diag", {"kind": "ggn"})]
+)
+def test_samples_that_each_fill_the_budget_are_probed_as_a_pair_and_only_forward(name, options):
+    analysis = partial(getattr(gradcli, name), params="first.bias", **options)
+    problem = _problem(5, where="backward", most=1, width=100_000)
+    result = analysis(problem, memory="1MB")
+    assert max(problem.model.sizes.seen) == 2 and "Memory ran out" not in " ".join(result.notes)
+    _assert_same(result, analysis(_problem(5, width=100_000)))
+
+
+def test_a_model_that_needs_a_batch_under_a_budget():
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    problem = gradcli.Problem(model, (torch.randn(9, 4), torch.arange(9) % 3), mode="train")
+    _assert_same(gradcli.sample_grads(problem, memory="1MB"), gradcli.sample_grads(problem))
 
 
 def test_a_smaller_size_is_remembered():
