@@ -68,21 +68,21 @@ class Capture(Tally):
         return "loop" if name in self.reasons else "generic" if name in self._generic else "rule"
 
     def learn(self) -> None:
-        """Run the self-checks on the probe, so that larger batches like it need none."""
+        """Run the self-checks on the probe, once, so that larger batches like it need none."""
+        if self._learned:
+            return
         batches, self._learned = self._batches, True
         if batches.probed is not None:
             self._probe_looped = self.cut(batches.probe or self._session.forward(batches.probed))[1]
 
     def loops_none(self) -> bool:
         """Whether the probe needed the loop for no parameter."""
-        if not self._learned:
-            self.learn()
+        self.learn()
         return not self._probe_looped
 
     def gradients(self, run: Run) -> Iterator[Gradients]:
         """The run's gradients; in several parts where looped ones would not fit in memory."""
-        if not self._learned:
-            self.learn()
+        self.learn()
         with uncounted():
             cut, looped = self.cut(run)
         pieces = {n: cut.pieces.get(n, []) if cut else [] for n in self._session.parameters}
